@@ -1,0 +1,1 @@
+"""RL Zoo hyperparameters, one YAML file per algorithm."""

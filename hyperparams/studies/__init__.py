@@ -1,0 +1,1 @@
+"""Study files that `sb3-mrm study NAME` runs."""
