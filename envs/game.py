@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from numbers import Real
 from types import ModuleType
 from typing import Any
 
@@ -18,9 +17,13 @@ RED = (222, 62, 52)
 
 def whole_number(name: str, value: Any, low: int, high: int) -> int:
     """Return ``value`` as an int, or refuse it unless it is a whole number from ``low`` to ``high``."""
-    if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) <= high or value % 1:
+    try:
+        number = float(value)  # also takes "1e3", which YAML reads as text
+    except (TypeError, ValueError, OverflowError):
+        number = float("nan")
+    if isinstance(value, bool | np.bool_) or not number.is_integer() or not low <= number <= high:
         raise ValueError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
-    return round(float(value))
+    return int(number)
 
 
 def refuse_unknown_options(options: dict[str, Any], known: Collection[str] = ()) -> None:
