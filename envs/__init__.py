@@ -48,7 +48,7 @@ _register(
     success="survived",
 )
 _register("Catch-v0", "sb3_mrm.envs:Catch", threshold=1.0)
-# No threshold: swinging below the goal for 200 steps can earn more than reaching it.
+# No threshold: a late arrival can earn more than an early one.
 _register(
     "MountainCarShaped-v0", "sb3_mrm.envs.mountain_car:MountainCarShaped", steps=200, success="terminated"
 )

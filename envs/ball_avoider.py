@@ -84,12 +84,12 @@ class BallAvoider(Game):
         ]
         if self.render_mode == "human":
             self.render()
-        return np.array(self._observe(), dtype=np.float32), {}
+        return self._observe(), {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         if not 0 <= action < 4:
             raise ValueError(f"The action must be 0, 1, 2 or 3 (east, west, south, north), not {action!r}")
-        edge, max_x, max_y, nearest = self._limits
+        edge, max_x, max_y, nearest = self._limits  # ``nearest``: the squared distance a hit must beat
         vx, vy = self._velocities[action]
         x, y = self.player[0] + vx, self.player[1] + vy
         self.player = (x, y, vx, vy)
@@ -112,23 +112,18 @@ class BallAvoider(Game):
 
         if self.render_mode == "human":
             self.render()
+        ended = collision is not None
         info = {"collision": collision, "direction": direction}
-        return (
-            np.array(self._observe(), dtype=np.float32),
-            0.0 if collision else 1.0,
-            collision is not None,
-            False,
-            info,
-        )
+        return self._observe(), 0.0 if ended else 1.0, ended, False, info
 
-    def _observe(self) -> list[float]:
+    def _observe(self) -> np.ndarray:
         values = [*self.player]
         for ball in self.balls:
             values += ball
-        return values
+        return np.array(values, np.float32)
 
     def _bounds(self) -> tuple[list[float], list[float]]:
-        """The least and greatest observation. A centre passes its limit by under one step."""
+        """The least and greatest observation. A ball faster than its radius can leave the arena."""
         low: list[float] = []
         high: list[float] = []
         for speed in [self.player_speed] + [self.max_ball_speed] * self.n_balls:
@@ -154,26 +149,23 @@ class BallAvoiderRelative(BallAvoider):
     over ``max_ball_speed``.
     """
 
-    def _observe(self) -> list[float]:
+    def _observe(self) -> np.ndarray:
         x, y, vx, vy = self.player
-        unit, speed, ball_speed = 4.0 * self.radius, self.player_speed, float(self.max_ball_speed)
+        unit, top = 4.0 * self.radius, float(self.max_ball_speed)
         seen = []
         for ball_x, ball_y, ball_vx, ball_vy in self.balls:
-            dx, dy = ball_x - x, ball_y - y
-            seen.append(
-                (dx * dx + dy * dy, (dx / unit, dy / unit, ball_vx / ball_speed, ball_vy / ball_speed))
-            )
+            dx, dy = (ball_x - x) / unit, (ball_y - y) / unit
+            seen.append((dx * dx + dy * dy, (dx, dy, ball_vx / top, ball_vy / top)))
         seen.sort()
-        values = [2 * x / self.width - 1, 2 * y / self.height - 1, vx / speed, vy / speed]
+        speed = self.player_speed
+        values = [2.0 * x / self.width - 1.0, 2.0 * y / self.height - 1.0, vx / speed, vy / speed]
         for _, ball in seen:
             values += ball
-        return values
+        return np.array(values, np.float32)
 
     def _bounds(self) -> tuple[list[float], list[float]]:
-        low, high = super()._bounds()
-        slack = -min(low[0::4])
-        x, y = self.width + 2 * slack, self.height + 2 * slack
-        unit = 4 * self.radius
+        overshoot = max(0, self.player_speed - self.radius, self.max_ball_speed - self.radius)
+        x, y, unit = self.width + 2 * overshoot, self.height + 2 * overshoot, 4 * self.radius
         high = [x / self.width, y / self.height, 1, 1] + [x / unit, y / unit, 1, 1] * self.n_balls
         return [-value for value in high], high
 

@@ -1,5 +1,4 @@
 import gymnasium as gym
-import numpy as np
 import pytest
 from gymnasium.envs.box2d.lunar_lander import heuristic
 
@@ -66,9 +65,9 @@ def test_shaped_mountain_car(policy):
 
 def test_the_mask_drops_along_the_last_axis_of_any_box():
     stacked = gym.wrappers.FrameStackObservation(gym.make("Pendulum-v1"), 4)
-    env = MaskVelocity(gym.wrappers.DtypeObservation(stacked, np.float64), [-1])
+    env = MaskVelocity(stacked, [-1])
     obs, _ = env.reset(seed=0)
-    assert env.observation_space == gym.spaces.Box(-1, 1, (4, 2), np.float64)
+    assert env.observation_space == gym.spaces.Box(-1, 1, (4, 2))
     assert obs.tolist() == stacked.reset(seed=0)[0][:, :2].tolist()
 
 
