@@ -1,0 +1,132 @@
+"""Env steps per second of SB3's, SBX's and our DQN on CartPole-v1, on one core.
+
+Run with ``python -m benchmarks.dqn_speed`` on an idle machine. It needs the ``bench`` extra.
+"""
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+WARM_UP_STEPS = 1536  # past `learning_starts`, so that SBX and torch.compile have compiled everything
+PAPER = {
+    "policy_kwargs": {"net_arch": [256, 128, 64, 32]},
+    "learning_rate": 1e-3,
+    "gamma": 0.9,
+    "buffer_size": 3000,
+    "learning_starts": 1000,
+    "train_freq": (1, "episode"),
+    "exploration_initial_eps": 0.9,
+    "exploration_final_eps": 0.01,
+    "exploration_fraction": 0.5,
+}
+ZOO = {
+    "policy_kwargs": {"net_arch": [256, 256]},
+    "learning_rate": 2.3e-3,
+    "batch_size": 64,
+    "buffer_size": 100_000,
+    "learning_starts": 1000,
+    "target_update_interval": 10,
+    "train_freq": 256,
+    "gradient_steps": 128,
+    "exploration_fraction": 0.16,
+    "exploration_final_eps": 0.04,
+}
+# name: (keywords, timed steps)
+SETTINGS: dict[str, tuple[dict[str, Any], int]] = {
+    "SB3's defaults": ({}, 4096),
+    "Paper, 1 x 128 per episode": ({**PAPER, "batch_size": 128, "target_update_interval": 100}, 4096),
+    "Paper, 4 x 32 per episode": ({**PAPER, "gradient_steps": 4, "target_update_interval": 100}, 4096),
+    "Zoo's CartPole": (ZOO, 2048),
+}
+
+
+def contenders() -> dict[str, Callable[..., Any]]:
+    import sbx
+    import stable_baselines3
+
+    import sb3_mrm
+
+    return {
+        "SB3": stable_baselines3.DQN,
+        "SBX": sbx.DQN,
+        "DQN": sb3_mrm.DQN,
+        "QMixDQN": sb3_mrm.QMixDQN,
+        "DQN, compiled": partial(sb3_mrm.DQN, compile=True),
+    }
+
+
+def measure(algorithm: Callable[..., Any], kwargs: dict[str, Any], steps: int, seed: int) -> dict[str, float]:
+    """Warm a new model up, then time it."""
+    model = algorithm("MlpPolicy", "CartPole-v1", seed=seed, device="cpu", **kwargs)
+    start = time.perf_counter()
+    model.learn(WARM_UP_STEPS)
+    warm_up = time.perf_counter() - start
+    steps_before, updates_before = model.num_timesteps, model._n_updates
+    start = time.perf_counter()
+    model.learn(steps, reset_num_timesteps=False)
+    model.predict(model.observation_space.sample(), deterministic=True)  # waits for JAX's last update
+    seconds = time.perf_counter() - start
+    steps = model.num_timesteps - steps_before
+    return {"rate": steps / seconds, "updates": (model._n_updates - updates_before) / steps, "warm": warm_up}
+
+
+def matrix_product_rate() -> float:
+    """Return the env steps per second that the Zoo settings' matrix products alone would allow."""
+    import torch as th
+
+    rows, widths = ZOO["batch_size"], [4, 256, 256, 2]
+    products = []
+    for layer, (n_in, n_out) in enumerate(zip(widths, widths[1:], strict=False)):  # noqa: RUF007
+        inputs, weight, gradient = th.randn(rows, n_in), th.randn(n_out, n_in), th.randn(rows, n_out)
+        products += [(inputs, weight.T), (inputs, weight.T), (gradient.T, inputs)]  # online, target, backward
+        products += [(gradient, weight)] if layer > 0 else []
+    start = time.perf_counter()
+    for _ in range(500):
+        for left, right in products:
+            th.mm(left, right)
+    return 500 / (time.perf_counter() - start) * ZOO["train_freq"] / ZOO["gradient_steps"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3)
+    repeats = parser.parse_args().repeats
+    # Before PyTorch and JAX load, so that every thread they start inherits the one core.
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    os.environ.update(OMP_NUM_THREADS="1", JAX_PLATFORMS="cpu")
+    algorithms = contenders()
+
+    print("| Settings | Algorithm | Steps/s | Range | Updates per 100 steps | x SB3 | x SBX |")
+    print("|---|---|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache  # empty, so the first compile is a cold one
+        for setting, (kwargs, steps) in SETTINGS.items():
+            names = [name for name in algorithms if kwargs is ZOO or "compiled" not in name]
+            runs: dict[str, list[dict[str, float]]] = {name: [] for name in names}
+            for seed in range(repeats):
+                for name in names:
+                    runs[name].append(measure(algorithms[name], kwargs, steps, seed))
+            rate = {name: statistics.median(run["rate"] for run in runs[name]) for name in names}
+            for name in names:
+                rates = [run["rate"] for run in runs[name]]
+                updates = 100 * statistics.mean(run["updates"] for run in runs[name])
+                print(
+                    f"| {setting} | {name} | {rate[name]:,.0f} | {min(rates):,.0f}-{max(rates):,.0f} "
+                    f"| {updates:.1f} | {rate[name] / rate['SB3']:.2f} | {rate[name] / rate['SBX']:.2f} |",
+                    flush=True,
+                )
+    floor = statistics.median(matrix_product_rate() for _ in range(repeats))
+    print(
+        f"\nAt the Zoo's settings the matrix products alone allow {floor:,.0f} steps/s. DQN reaches "
+        f"{rate['DQN'] / floor:.0%} of that, and {rate['DQN, compiled'] / floor:.0%} compiled. Compiling "
+        f"with an empty cache took {runs['DQN, compiled'][0]['warm'] - runs['DQN'][0]['warm']:.0f} s."
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""Calling, copying and initialising Q-networks."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import FlattenExtractor
+from stable_baselines3.common.type_aliases import PyTorchObs
+from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.dqn.policies import QNetwork
+from torch import nn
+
+Observation = np.ndarray | dict[str, np.ndarray]
+
+# Multiplications per call up to which NumPy's lower overhead wins, and its BLAS starts no threads.
+_NUMPY_LIMIT = 200_000
+
+
+class QFunction:
+    """Calls a Q-network, skipping PyTorch's module machinery if it is a stock ReLU perceptron.
+
+    Any other network (a custom extractor or activation, a subclass, hooks) is called as a module.
+
+    :param network: the network, whose parameters are shared and may change at any time
+    """
+
+    def __init__(self, network: QNetwork) -> None:
+        self.network = network
+        self.parameters = list(network.parameters())
+        self.device = network.device
+        self.is_plain = _is_plain(network)
+        self._layers = list(zip(self.parameters[::2], self.parameters[1::2], strict=False))
+        on_numpy = self.is_plain and self.device.type == "cpu"
+        self._numpy_rows = _NUMPY_LIMIT // sum(map(th.numel, self.parameters)) if on_numpy else 0
+        self._addresses: list[int] = []
+        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
+
+    def __call__(self, observations: PyTorchObs) -> th.Tensor:
+        if not self.is_plain:
+            return self.network(observations)
+        values = observations.float().flatten(1)  # type: ignore[union-attr]
+        for weight, bias in self._layers[:-1]:
+            values = nn.functional.linear(values, weight, bias).relu_()
+        return nn.functional.linear(values, *self._layers[-1])
+
+    def set_training_mode(self, mode: bool) -> None:
+        """Switch dropout and batch normalisation, if the network can have any."""
+        if not self.is_plain and self.network.training != mode:
+            self.network.set_training_mode(mode)
+
+    def evaluate(self, observations: Observation) -> np.ndarray:
+        """Return the Q-values of a batch of observations, in evaluation mode."""
+        if not self._numpy_rows or len(observations) > self._numpy_rows:
+            self.set_training_mode(False)
+            with th.no_grad():
+                return self(obs_as_tensor(observations, self.device)).cpu().numpy()
+        addresses = [parameter.data_ptr() for parameter in self.parameters]
+        if addresses != self._addresses:  # the arrays are views, so only new storage outdates them
+            self._addresses = addresses
+            self._arrays = [(w.detach().numpy().T, b.detach().numpy()[None]) for w, b in self._layers]
+        values = np.asarray(observations, np.float32).reshape(len(observations), -1)
+        for weight, bias in self._arrays[:-1]:
+            values = np.maximum(values.dot(weight) + bias, _ZERO)
+        weight, bias = self._arrays[-1]
+        return values.dot(weight) + bias
+
+
+_ZERO = np.zeros((), np.float32)
+
+
+def _is_plain(network: QNetwork) -> bool:
+    space = network.observation_space
+    if type(network) is not QNetwork or not isinstance(space, spaces.Box) or is_image_space(space):
+        return False
+    modules = list(network.modules())
+    stock = [QNetwork, FlattenExtractor, nn.Flatten, nn.Sequential]
+    stock += [nn.Linear, nn.ReLU] * len(network.net_arch) + [nn.Linear]
+    return (
+        [type(module) for module in modules] == stock
+        and all(module.bias is not None for module in modules if isinstance(module, nn.Linear))
+        and not any(
+            m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or "forward" in vars(m)
+            for m in modules
+        )
+    )
+
+
+@th.no_grad()
+def blend(source: list[th.Tensor], destination: list[th.Tensor], ratio: float) -> None:
+    """Set ``destination`` to ``ratio * source + (1 - ratio) * destination``."""
+    if destination and ratio == 1:
+        th._foreach_copy_(destination, source)
+    elif destination:
+        th._foreach_lerp_(destination, source, ratio)
+
+
+def glorot_init(modules: Iterable[nn.Module]) -> None:
+    """Give trainable dense and convolutional layers Glorot-uniform weights and zero biases, as Keras does."""
+    for module in modules:
+        if isinstance(module, (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)) and module.weight.requires_grad:
+            nn.init.xavier_uniform_(module.weight)
+            if module.bias is not None:
+                nn.init.zeros_(module.bias)

@@ -1,0 +1,114 @@
+"""One gradient step: loss, backward pass, clipping and the optimiser.
+
+PyTorch's Python wrappers cost more than the arithmetic of a small network, so this file calls the
+autograd engine and the fused Adam kernel directly. The optimiser object still holds all state.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch as th
+from torch.autograd.graph import _engine_run_backward
+
+LossFunction = Callable[..., tuple[th.Tensor, th.Tensor]]
+Gradients = Sequence[th.Tensor | None]
+
+_ONE = th.ones(())
+
+
+class Updater:
+    """Takes gradient steps on a loss function.
+
+    :param loss_function: maps a batch to the loss and the Q-values that it compared with their targets
+    :param parameters: the network's parameters; frozen and unused ones are left alone
+    :param compile: whether to run the loss, the backward pass and the norm through ``torch.compile``
+    """
+
+    def __init__(self, loss_function: LossFunction, parameters: Sequence[th.Tensor], compile: bool) -> None:
+        self.parameters = parameters
+        self.loss_function = loss_function
+        self.compile = compile
+        self._differentiate: Callable[..., Any] = _differentiate
+        if compile:
+            mode = "reduce-overhead" if parameters[0].is_cuda else None
+            self._differentiate = th.compile(_differentiate, mode=mode, dynamic=False)
+
+    def step(
+        self, batch: tuple[Any, ...], optimizer: th.optim.Optimizer, max_grad_norm: float
+    ) -> tuple[float, th.Tensor]:
+        """Update the parameters, and return the loss and Q-values from before the update."""
+        trainable = []
+        for parameter in self.parameters:
+            parameter.grad = None
+            if parameter.requires_grad:
+                trainable.append(parameter)
+        loss, values, gradients, squared_norm = self._differentiate(self.loss_function, batch, trainable)
+        scale = max_grad_norm / (math.sqrt(squared_norm.item()) + 1e-6)
+        for parameter, gradient in zip(trainable, gradients, strict=True):
+            if gradient is not None:
+                # Not in place: autograd may hand two parameters the same tensor.
+                parameter.grad = (gradient * scale if scale < 1 else gradient).contiguous()
+        if not _step_fused_adam(optimizer):
+            optimizer.step()
+        return loss.item(), values
+
+
+def _differentiate(
+    loss_function: LossFunction, batch: tuple[Any, ...], parameters: list[th.Tensor]
+) -> tuple[th.Tensor, th.Tensor, Gradients, th.Tensor]:
+    loss, values = loss_function(*batch)
+    if th.compiler.is_compiling():
+        gradients = th.autograd.grad(loss, parameters, allow_unused=True)
+        squared_norm = sum(gradient.square().sum() for gradient in gradients if gradient is not None)
+    else:
+        gradients = _engine_run_backward(
+            (loss,), (_ONE.to(loss.device),), False, False, tuple(parameters), True, accumulate_grad=False
+        )
+        flat = th._C._nn.flatten_dense_tensors([gradient for gradient in gradients if gradient is not None])
+        squared_norm = flat.dot(flat)
+    return loss.detach(), values.detach(), gradients, squared_norm
+
+
+def _step_fused_adam(optimizer: th.optim.Optimizer) -> bool:
+    """Take the step of a stock Adam on the CPU in one kernel; return False, untouched, for anything else."""
+    if (
+        type(optimizer) is not th.optim.Adam
+        or len(optimizer.param_groups) != 1
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or "step" in vars(optimizer)  # a PyTorch scheduler is counting the calls
+    ):
+        return False
+    group = optimizer.param_groups[0]
+    if group["amsgrad"] or group["decoupled_weight_decay"]:
+        return False
+    parameters, gradients, means, variances, steps = [], [], [], [], []
+    for parameter in group["params"]:
+        if (gradient := parameter.grad) is not None:
+            state = optimizer.state[parameter]  # empty until the optimiser has taken a step itself
+            if not (state and parameter.is_cpu and parameter.is_contiguous()):
+                return False
+            parameters.append(parameter)
+            gradients.append(gradient)
+            means.append(state["exp_avg"])
+            variances.append(state["exp_avg_sq"])
+            steps.append(state["step"])
+    with th.no_grad():
+        th._foreach_add_(steps, _ONE, alpha=1.0)
+        th._fused_adam_(
+            parameters,
+            gradients,
+            means,
+            variances,
+            [],
+            steps,
+            lr=group["lr"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=False,
+            maximize=group["maximize"],
+        )
+    return True
