@@ -1,0 +1,173 @@
+"""Holds each observation once, as a row of bytes with a reference count."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import get_obs_shape
+
+from sb3_mrm.jit import byte_pointer, copy_bytes, entry_kernel, kernel
+
+_CHUNK_BYTES = 1 << 26
+USED, FREE = range(2)
+
+
+class PoolArrays(NamedTuple):
+    chunk_addresses: np.ndarray
+    references: np.ndarray
+    free_ids: np.ndarray  # A stack.
+    counts: np.ndarray  # USED: ids ever handed out. FREE: height of the stack.
+    chunk_bits: int
+    row_bytes: int
+
+
+class Field(NamedTuple):
+    """One Dict key's place in a row. Any other space is a single field with no key."""
+
+    key: str | None
+    dtype: np.dtype
+    env_shape: tuple[int, ...]
+    sample_shape: tuple[int, ...]  # SB3 samples a Discrete as (1,).
+    offset: int
+    size: int
+
+    def view(self, rows: np.ndarray) -> np.ndarray:
+        """This field of each row of bytes, typed and shaped as the env gives it."""
+        values = rows[:, self.offset : self.offset + self.size].view(self.dtype)
+        return values.reshape(len(rows), *self.env_shape)
+
+
+def fields_of(space: spaces.Space) -> list[Field]:
+    parts: dict[Any, spaces.Space] = space.spaces if isinstance(space, spaces.Dict) else {None: space}
+    fields, offset = [], 0
+    for key, part in parts.items():
+        sample_shape = get_obs_shape(part)
+        if part.shape is None or isinstance(sample_shape, dict):
+            raise ValueError(f"The observation key {key!r} is a nested space. Flatten it with a wrapper.")
+        dtype = np.dtype(part.dtype)
+        size = dtype.itemsize * math.prod(sample_shape)
+        fields.append(Field(key, dtype, part.shape, sample_shape, offset, size))
+        offset += size
+    return fields
+
+
+class ObservationPool:
+    """Grows a chunk at a time, so that it never moves a row or reserves for the worst case."""
+
+    def __init__(self, space: spaces.Space, expected_rows: int) -> None:
+        self.fields = fields_of(space)
+        self.is_dict = isinstance(space, spaces.Dict)
+        row_bytes = sum(field.size for field in self.fields)
+        chunk_bits = min(expected_rows, _CHUNK_BYTES // max(row_bytes, 8)).bit_length()
+        self._chunks: list[np.ndarray] = []
+        self._views: list[list[np.ndarray]] = []
+        no_ids = np.zeros(0, np.int32)
+        self.arrays = PoolArrays(
+            np.zeros(0, np.intp), no_ids, no_ids, np.zeros(2, np.int64), chunk_bits, row_bytes
+        )
+
+    def grow(self, chunk: np.ndarray | None = None) -> None:
+        old = self.arrays
+        if chunk is None:
+            chunk = np.empty((1 << old.chunk_bits, old.row_bytes), np.uint8)
+        known = len(old.chunk_addresses)
+        references, free_ids = np.zeros((2, (known + 1) << old.chunk_bits), np.int32)
+        references[: len(old.references)] = old.references
+        free_ids[: old.counts[FREE]] = old.free_ids[: old.counts[FREE]]
+        self._chunks[known:] = [chunk]
+        self._views[known:] = [[field.view(chunk) for field in self.fields]]
+        addresses = np.append(old.chunk_addresses, np.intp(chunk.ctypes.data))
+        self.arrays = old._replace(chunk_addresses=addresses, references=references, free_ids=free_ids)
+
+    def take(self, ids: np.ndarray, leading_shape: tuple[int, ...]) -> list[np.ndarray]:
+        """Each field of the rows ``ids`` (flat, int32), shaped as SB3 samples it."""
+        taken = []
+        for _, dtype, _, shape, offset, size in self.fields:
+            raw = np.empty((len(ids), size), np.uint8)
+            _take(self.arrays, ids, offset, raw)
+            taken.append(np.ndarray(leading_shape + shape, dtype, raw))
+        return taken
+
+    def read(self, row_id: int) -> Any:
+        """A copy of one observation, as the env gave it."""
+        chunk, row = divmod(row_id, 1 << self.arrays.chunk_bits)
+        views = self._views[chunk]
+        if self.is_dict:
+            return {field.key: view[row].copy() for field, view in zip(self.fields, views, strict=True)}
+        return views[0][row].copy()
+
+    def state(self) -> dict[str, Any]:
+        bits, used = self.arrays.chunk_bits, int(self.arrays.counts[USED])
+        starts = range(0, used, 1 << bits)
+        chunks = [chunk[: used - start] for chunk, start in zip(self._chunks, starts, strict=False)]
+        return {"chunk_bits": bits, "chunks": chunks}
+
+    def restore(self, state: dict[str, Any], held_ids: np.ndarray) -> None:
+        """Refill an empty pool. ``held_ids`` lists every reference to a row."""
+        self.arrays = self.arrays._replace(chunk_bits=int(state["chunk_bits"]))
+        full_shape, used = (1 << self.arrays.chunk_bits, self.arrays.row_bytes), 0
+        for chunk in state["chunks"]:
+            if chunk.shape == full_shape:  # Adopted, so that loading needs no second copy.
+                self.grow(np.require(chunk, np.uint8, "CW"))
+            else:
+                self.grow()
+                self._chunks[-1][: len(chunk)] = chunk
+            used += len(chunk)
+        references = np.bincount(held_ids, minlength=used)
+        if len(references) > used:
+            raise ValueError("a transition points past the stored observations")
+        free_ids = np.flatnonzero(references == 0)
+        self.arrays.references[:used] = references
+        self.arrays.free_ids[: len(free_ids)] = free_ids
+        self.arrays.counts[:] = used, len(free_ids)
+
+
+@kernel
+def _address(pool: PoolArrays, row_id: int) -> int:
+    row = row_id & ((1 << pool.chunk_bits) - 1)
+    return pool.chunk_addresses[row_id >> pool.chunk_bits] + row * pool.row_bytes
+
+
+@kernel
+def holds(pool: PoolArrays, row_id: int, row: np.ndarray) -> bool:
+    stored = byte_pointer(_address(pool, row_id))
+    difference = np.uint8(0)
+    for index in range(pool.row_bytes):
+        difference = np.uint8(difference | (stored[index] ^ row[index]))
+    return bool(difference == 0)
+
+
+@kernel
+def spare_rows(pool: PoolArrays) -> int:
+    return len(pool.references) - pool.counts[USED] + pool.counts[FREE]
+
+
+@kernel
+def write_spare(pool: PoolArrays, rank: int, row: np.ndarray) -> int:
+    """Write into the ``rank``-th spare row and return its id. It stays spare until :func:`claim`."""
+    free = pool.counts[FREE]
+    row_id = pool.free_ids[free - 1 - rank] if rank < free else pool.counts[USED] + rank - free
+    copy_bytes(_address(pool, row_id), row.ctypes.data, pool.row_bytes)
+    return row_id
+
+
+@kernel
+def claim(pool: PoolArrays, rows: int) -> None:
+    reused = min(rows, pool.counts[FREE])
+    pool.counts[FREE] -= reused
+    pool.counts[USED] += rows - reused
+
+
+@kernel
+def release(pool: PoolArrays, row_id: int) -> None:
+    pool.references[row_id] -= 1
+    if pool.references[row_id] == 0:
+        pool.free_ids[pool.counts[FREE]] = row_id
+        pool.counts[FREE] += 1
+
+
+@entry_kernel
+def _take(pool: PoolArrays, ids: np.ndarray, offset: int, taken: np.ndarray) -> None:
+    for row in range(len(ids)):
+        copy_bytes(taken[row].ctypes.data, _address(pool, ids[row]) + offset, taken.shape[1])

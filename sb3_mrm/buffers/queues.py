@@ -1,0 +1,256 @@
+"""The partitions: first-in first-out rings of records in one shared array."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sb3_mrm.buffers import sum_tree
+from sb3_mrm.buffers.pool import PoolArrays, release
+from sb3_mrm.buffers.records import BIRTH, IDS, LENGTH, Layout, steps_counted
+from sb3_mrm.buffers.sum_tree import Forest, set_leaf
+from sb3_mrm.jit import copy_bytes, kernel
+
+RING = np.dtype(
+    [
+        (name, np.int64)
+        for name in (
+            "start",  # Its first slot in the shared array.
+            "room",  # Slots.
+            "front",  # The place of its oldest record, counted from start.
+            "count",  # Records.
+            "oldest",  # The serial number of its oldest record. Serial numbers are never reused.
+            "steps",  # Stored steps; equal to count unless records are sequences.
+            "capacity",  # In steps.
+            "root",
+            "first_leaf",
+            "incoming",
+            "arrivals",
+            "recent",  # Its share of the latest arrivals, as a count.
+            "sampled",
+            "births",  # Summed over its records.
+        )
+    ]
+)
+ADDED, ARRIVED, STORED = range(3)
+_SAVED_COLUMNS = ("room", "front", "count", "oldest", "capacity", "arrivals", "sampled", "births")
+_FIRST_SLOTS = 1 << 14
+
+
+class QueueArrays(NamedTuple):
+    rings: np.ndarray
+    records: np.ndarray
+    forest: Forest  # Priorities raised to alpha, by place in the ring.
+    quotas: np.ndarray
+    recent_labels: np.ndarray  # A ring, as long as the memory of a uniform buffer of this size.
+    totals: np.ndarray  # Steps ADDED, records ARRIVED, steps STORED.
+    capacity: int
+    shares_space: bool
+    prioritized: bool
+
+
+class Queues:
+    def __init__(
+        self,
+        layout: Layout,
+        capacity: int,
+        quotas: tuple[float, ...],
+        capacities: tuple[float, ...] | None,
+        prioritized: bool,
+    ) -> None:
+        rings = np.zeros(len(quotas), RING)
+        if capacities is None:
+            rings["capacity"] = capacity
+        else:
+            edges = np.rint(np.cumsum(capacities) * capacity)
+            rings["capacity"] = np.maximum(np.diff(edges, prepend=0), 1)
+        self._layout = layout
+        self.arrays = QueueArrays(
+            rings,
+            np.zeros((0, layout.words), np.int32),
+            Forest(np.zeros(0), np.zeros(0)),
+            np.array(quotas),
+            np.zeros(max(capacity // layout.stride, 1), np.uint16),
+            np.zeros(3, np.int64),
+            capacity,
+            capacities is None,
+            prioritized,
+        )
+
+    def places(self, partition: int) -> np.ndarray:
+        """Where a partition's records lie in its ring, oldest first."""
+        ring = self.arrays.rings[partition]
+        places = np.arange(ring["front"], ring["front"] + ring["count"])
+        places[ring["room"] - ring["front"] :] -= ring["room"]
+        return places
+
+    def leaves(self, partition: int) -> np.ndarray:
+        """A partition's priorities raised to alpha, oldest first."""
+        ring = self.arrays.rings[partition]
+        if not self.arrays.prioritized:
+            return np.ones(ring["count"])
+        return self.arrays.forest.sums[ring["root"] + ring["first_leaf"] + self.places(partition)]
+
+    def stats(self) -> list[dict[str, Any]]:
+        columns = self.arrays.rings[["steps", "capacity", "arrivals", "sampled", "count", "births"]].tolist()
+        all_sampled, now = int(self.arrays.rings["sampled"].sum()), self.arrays.totals.item(ADDED)
+        return [
+            {
+                "stored": steps,
+                "capacity": capacity,
+                "arrivals": arrivals,
+                "quota": quota,
+                "sampled": sampled,
+                "sampled_share": sampled / max(all_sampled, 1),
+                "age": now - births / count if count else 0.0,
+            }
+            for (steps, capacity, arrivals, sampled, count, births), quota in zip(
+                columns, self.arrays.quotas.tolist(), strict=True
+            )
+        ]
+
+    def make_room(self) -> None:
+        """Lay the rings out again, each with slack in proportion to what it holds."""
+        rings = self.arrays.rings.copy()
+        spread = max(rings["count"].sum() // 4, _FIRST_SLOTS // self._layout.stride) // len(rings)
+        rings["room"] = np.minimum(
+            rings["count"] * 3 // 2 + rings["incoming"] + spread + 1, rings["capacity"]
+        )
+        rings["front"] = 0
+        self._lay_out(rings, *self._contents())
+
+    def _contents(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """Each partition's records and, where there are priorities, its leaves."""
+        starts = self.arrays.rings["start"].tolist()
+        records = [self.arrays.records.take(start + self.places(p), axis=0) for p, start in enumerate(starts)]
+        return records, [self.leaves(p) for p in range(len(starts)) if self.arrays.prioritized]
+
+    def _lay_out(self, rings: np.ndarray, records: list[np.ndarray], leaves: list[np.ndarray]) -> None:
+        rooms = rings["room"].copy()
+        rings["start"] = np.cumsum(rooms) - rooms
+        table, forest = np.zeros((rooms.sum(), self._layout.words), np.int32), self.arrays.forest
+        for ring, rows in zip(rings, records, strict=True):
+            _fill_ring(table[ring["start"] :], ring, rows)
+        if self.arrays.prioritized:
+            forest, roots, first_leaves = sum_tree.plant(rooms)
+            rings["root"], rings["first_leaf"] = roots, first_leaves
+            for ring, values in zip(rings, leaves, strict=True):
+                _fill_ring(forest.sums[ring["root"] + ring["first_leaf"] :], ring, values)
+            sum_tree.rebuild(forest, roots, first_leaves, rooms)
+        self.arrays = self.arrays._replace(rings=rings, records=table, forest=forest)
+
+    def state(self) -> dict[str, Any]:
+        records, leaves = self._contents()
+        arrays = self.arrays
+        return {
+            **{name: arrays.rings[name].copy() for name in _SAVED_COLUMNS},
+            "records": records,
+            "leaves": leaves,
+            "quotas": arrays.quotas,
+            "recent_labels": arrays.recent_labels[: arrays.totals[ARRIVED]],
+            "added": int(arrays.totals[ADDED]),
+        }
+
+    def restore(self, state: dict[str, Any]) -> np.ndarray:
+        """Refill empty queues. Returns the pool rows that they refer to, once per reference."""
+        layout, arrays, rings = self._layout, self.arrays, self.arrays.rings
+        for name in _SAVED_COLUMNS:
+            rings[name] = state[name]
+        records, leaves, recent = state["records"], state["leaves"], state["recent_labels"]
+        lengths = np.concatenate([rows[:, LENGTH] for rows in records])
+        if not (
+            [len(rows) for rows in records] == rings["count"].tolist()
+            and ((rings["count"] <= rings["room"]) & (rings["room"] <= rings["capacity"])).all()
+            and ((rings["front"] >= 0) & (rings["front"] < np.maximum(rings["room"], 1))).all()
+            and ((lengths >= 1) & (lengths <= layout.span)).all()
+            and all(((values > 0) & np.isfinite(values)).all() for values in leaves)
+        ):
+            raise ValueError("the partitions contradict their own counts")
+        rings["steps"] = [np.minimum(rows[:, LENGTH], layout.stride).sum() for rows in records]
+        rings["recent"] = np.bincount(recent, minlength=len(rings))
+        arrays.quotas[:] = state["quotas"]
+        arrays.recent_labels[: len(recent)] = recent
+        arrays.totals[:] = state["added"], rings["arrivals"].sum(), rings["steps"].sum()
+        self._lay_out(rings, records, leaves)
+        return np.concatenate([rows[:, IDS : IDS + layout.id_count].ravel() for rows in records])
+
+
+def _fill_ring(target: np.ndarray, ring: Any, values: np.ndarray) -> None:
+    before_wrap, after_wrap = np.split(values, [ring["room"] - ring["front"]])
+    target[ring["front"] :][: len(before_wrap)] = before_wrap
+    target[: len(after_wrap)] = after_wrap
+
+
+@kernel
+def place_of(ring: Any, rank: int) -> int:
+    """Where the ring's ``rank``-th oldest record lies."""
+    place = ring.front + rank
+    return place - ring.room if place >= ring.room else place
+
+
+@kernel
+def has_room(queues: QueueArrays, positions: np.ndarray) -> bool:
+    """Whether these arrivals fit. If not, ``incoming`` tells ``make_room`` how many each ring gets."""
+    for position in positions:
+        queues.rings[position].incoming = 0
+    fits = True
+    for position in positions:
+        ring = queues.rings[position]
+        ring.incoming += 1
+        fits &= min(ring.count + ring.incoming, ring.capacity) <= ring.room
+    return fits
+
+
+@kernel
+def _evict_oldest(queues: QueueArrays, layout: Layout, pool: PoolArrays, partition: int) -> None:
+    ring = queues.rings[partition]
+    record = queues.records[ring.start + ring.front]
+    for column in range(layout.id_count):
+        release(pool, record[IDS + column])
+    if queues.prioritized:
+        set_leaf(queues.forest, ring.root, ring.first_leaf, ring.front, 0.0)
+    steps, now = steps_counted(layout, record), queues.totals[ADDED]
+    queues.totals[STORED] -= steps
+    ring.steps -= steps
+    ring.births -= now - ((now - record[BIRTH]) & 0xFFFFFFFF)
+    ring.front = place_of(ring, np.int64(1))
+    ring.count -= 1
+    ring.oldest += 1
+
+
+@kernel
+def _furthest_over_quota(queues: QueueArrays, receiver: int, steps: int) -> int:
+    furthest, largest_excess = 0, -np.inf
+    for partition in range(len(queues.rings)):
+        held = queues.rings[partition].steps
+        excess = held + (steps if partition == receiver else 0) - queues.quotas[partition] * queues.capacity
+        if held > 0 and excess > largest_excess:
+            furthest, largest_excess = partition, excess
+    return furthest
+
+
+@kernel
+def push(queues: QueueArrays, layout: Layout, pool: PoolArrays, record: np.ndarray, partition: int) -> None:
+    """Queue a record that already holds its pool rows, evicting as needed."""
+    ring, totals, steps = queues.rings[partition], queues.totals, steps_counted(layout, record)
+    while (totals[STORED] if queues.shares_space else ring.steps) > max(ring.capacity - steps, 0):
+        victim = _furthest_over_quota(queues, partition, steps) if queues.shares_space else partition
+        _evict_oldest(queues, layout, pool, victim)
+
+    place = place_of(ring, ring.count)
+    record[BIRTH] = totals[ADDED]
+    copy_bytes(queues.records[ring.start + place].ctypes.data, record.ctypes.data, record.nbytes)
+    if queues.prioritized:
+        largest = queues.forest.peaks[ring.root] if ring.count else 1.0
+        set_leaf(queues.forest, ring.root, ring.first_leaf, place, largest)
+    ring.count += 1
+    ring.steps += steps
+    ring.births += totals[ADDED]
+    totals[STORED] += steps
+
+    recent_place = totals[ARRIVED] % len(queues.recent_labels)
+    if totals[ARRIVED] >= len(queues.recent_labels):
+        queues.rings[queues.recent_labels[recent_place]].recent -= 1
+    queues.recent_labels[recent_place] = partition
+    ring.recent += 1
+    ring.arrivals += 1
+    totals[ARRIVED] += 1

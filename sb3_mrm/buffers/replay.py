@@ -1,0 +1,363 @@
+"""The two public buffers: SB3's interface to the engine."""
+
+import copy
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from stable_baselines3.common.utils import get_device
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_mrm.buffers.batches import Batch, Convert, SequenceBatch, gather_sequences, gather_transitions
+from sb3_mrm.buffers.engine import Engine
+from sb3_mrm.buffers.records import TERMINATED, TRUNCATED
+from sb3_mrm.buffers.sampler import Choice, whole_partition
+from sb3_mrm.buffers.sb3_rows import steps_of
+from sb3_mrm.buffers.settings import MAX_BATCH_ROWS, MAX_BUFFER_SIZE, MAX_ENVS, Settings
+from sb3_mrm.buffers.stock_adapter import StockAdapter
+from sb3_mrm.checks import real_number, suggestion, whole_number
+from sb3_mrm.rules import Label, Rule, Shares, resolve_partitions
+from sb3_mrm.rules.labeller import plain_label
+from sb3_mrm.rules.partitions import ordered_shares
+
+FORMAT_VERSION = 1
+DEFAULT_BETA_STEPS = 100_000
+_SB3_ARGUMENTS = (
+    *("buffer_size", "observation_space", "action_space", "device", "n_envs"),
+    *("optimize_memory_usage", "handle_timeout_termination"),
+)
+_DERIVED_ATTRIBUTES = (
+    "obs_shape",
+    "action_dim",
+    "_settings",
+    "_rule",
+    "_partitions",
+    "_engine",
+    "_progress",
+    "_adapter",
+)
+_CPU = th.device("cpu")
+
+
+def _setting(name: str) -> Any:
+    return property(lambda self: getattr(self._settings, name), doc="As given to the constructor.")
+
+
+class PartitionedReplayBuffer(ReplayBuffer):
+    """Replay split into partitions, each with a quota of every batch.
+
+    The positional arguments are those of SB3's ``ReplayBuffer``. Each observation is stored once,
+    whatever ``optimize_memory_usage`` says.
+
+    :param rule: Names each transition's partition. A function of a :class:`~sb3_mrm.Transition`, its
+        dotted import path, ``"info:KEY"``, or a built-in rule's name.
+    :param quotas: Relative shares of a batch, by label or by position. Built-in rules have defaults.
+    :param capacities: Fixed relative shares of ``buffer_size``, in the same form. Without them, or with
+        ``"shared"``, nothing is evicted until the buffer is full. The paper's rules have defaults.
+    :param bias_correction: Exponent, 0 to 1, of importance weights that undo the quotas.
+    :param alpha: Priority exponent inside each partition; 0 draws uniformly.
+    :param beta: Starting exponent of the importance weights that undo the priorities.
+    :param beta_steps: Added transitions until beta reaches 1. By default it follows
+        :meth:`set_progress`, or else takes 100,000.
+    :param priority_offset: Added to each absolute TD error, so that every row can be drawn again.
+    :param n_steps: Steps in each return.
+    :param gamma: The algorithm's discount. Needed for ``n_steps > 1`` and for sequences.
+    :param sequence_length: Store sequences of this many learning steps, for :meth:`draw_sequences`.
+    :param burn_in: Steps kept before each sequence, at most ``sequence_length``.
+    :param state_size: Length of the recurrent state kept with each sequence.
+    """
+
+    bias_correction = _setting("bias_correction")
+    alpha = _setting("alpha")
+    beta_steps = _setting("beta_steps")
+    priority_offset = _setting("priority_offset")
+    n_steps = _setting("n_steps")
+    gamma = _setting("gamma")
+    sequence_length = _setting("sequence_length")
+    burn_in = _setting("burn_in")
+    state_size = _setting("state_size")
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: th.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        *,
+        rule: Rule | str = "auto",
+        quotas: Shares | None = None,
+        capacities: Shares | str | None = None,
+        bias_correction: float = 0.0,
+        alpha: float = 0.0,
+        beta: float = 0.4,
+        beta_steps: int | None = None,
+        priority_offset: float = 0.01,
+        n_steps: int = 1,
+        gamma: float | None = None,
+        sequence_length: int | None = None,
+        burn_in: int = 0,
+        state_size: int = 0,
+    ) -> None:
+        # SB3's constructors are skipped: they allocate their own storage and assign pos and full.
+        self.n_envs = whole_number("n_envs", n_envs, 1, MAX_ENVS)
+        self.buffer_size = max(whole_number("buffer_size", buffer_size, 1, MAX_BUFFER_SIZE) // self.n_envs, 1)
+        self.observation_space, self.action_space = observation_space, action_space
+        self.obs_shape = get_obs_shape(observation_space)  # type: ignore[assignment]
+        self.action_dim = get_action_dim(action_space)
+        self.device = get_device(device)
+        self.optimize_memory_usage = optimize_memory_usage
+        self.handle_timeout_termination = handle_timeout_termination
+        self._settings = Settings(
+            *(bias_correction, alpha, beta, beta_steps, priority_offset),
+            *(n_steps, gamma, sequence_length, burn_in, state_size),
+        ).checked()
+        self._rule = rule
+        self._partitions = resolve_partitions(rule, quotas, capacities, observation_space, action_space)
+        self._engine = self._new_engine(self.buffer_size * self.n_envs)
+        self._progress = (0.0, 0)  # As last reported, and the transitions added by then.
+        self._adapter = StockAdapter()
+
+    def _new_engine(self, capacity: int) -> Engine:
+        return self._settings.build_engine(
+            capacity, self.n_envs, self.observation_space, self.action_space, self._partitions
+        )
+
+    @property
+    def labels(self) -> tuple[Label, ...]:
+        return self._partitions.labels
+
+    @property
+    def quotas(self) -> dict[Label, float]:
+        """Each label's share of a batch. They sum to 1."""
+        return dict(zip(self.labels, self._engine.queues.arrays.quotas.tolist(), strict=True))
+
+    @property
+    def capacities(self) -> dict[Label, float] | None:
+        """Each label's share of ``buffer_size``, or ``None`` when the partitions share their space."""
+        shares = self._partitions.capacities
+        return None if shares is None else dict(zip(self.labels, shares, strict=True))
+
+    @property
+    def prioritized(self) -> bool:
+        return self._settings.alpha > 0
+
+    @property
+    def weighted(self) -> bool:
+        """Whether a batch's weights can differ from 1."""
+        return self._settings.alpha > 0 or self._settings.bias_correction > 0
+
+    @property
+    def beta(self) -> float:
+        """The exponent of the priority weights now."""
+        settings, added = self._settings, self._engine.added
+        if settings.beta_steps is None:
+            progress, added_by_then = self._progress
+            annealed = progress + (added - added_by_then) / DEFAULT_BETA_STEPS
+        else:
+            annealed = added / settings.beta_steps
+        return settings.beta + (1 - settings.beta) * annealed if annealed < 1 else 1.0
+
+    def set_progress(self, fraction_done: float) -> None:
+        """Anneal beta by the share of training that is done. An explicit ``beta_steps`` comes first."""
+        self._progress = (min(real_number("fraction_done", fraction_done, 0), 1.0), self._engine.added)
+
+    def set_quotas(self, quotas: Shares) -> None:
+        """Change the mix from the next batch on."""
+        self._engine.queues.arrays.quotas[:] = ordered_shares("quotas", quotas, self.labels)
+
+    def add(
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: np.ndarray,
+        reward: np.ndarray,
+        done: np.ndarray,
+        infos: Sequence[dict[str, Any]],
+        states: np.ndarray | None = None,
+    ) -> None:
+        """Add one step of every env.
+
+        :param states: ``(n_envs, state_size)``: what a recurrent agent held before it saw ``obs``.
+        """
+        self._engine.add((obs, next_obs, action, reward, done, infos), states)
+
+    def extend(self, buffer: ReplayBuffer) -> None:
+        """Route in the rows of one of SB3's buffers, oldest first. It may have another ``n_envs``."""
+        if not isinstance(getattr(buffer, "timeouts", None), np.ndarray):
+            raise TypeError(
+                f"extend() takes SB3's ReplayBuffer or DictReplayBuffer, not a {type(buffer).__name__}."
+            )
+        self._engine.add_all(buffer.n_envs, partial(steps_of, buffer), self._new_engine(capacity=1))
+
+    def close_windows(self) -> None:
+        """End the open n-step windows and sequences, as a time-out would. Call it on a manual reset."""
+        self._engine.close_windows()
+
+    def reset(self) -> None:
+        """Forget every transition and statistic. The quotas and the random stream carry on."""
+        emptied = self._new_engine(self.buffer_size * self.n_envs)
+        emptied.succeed(self._engine)
+        self._engine, self._progress = emptied, (0.0, 0)
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        """SB3's interface. Weights and priorities reach a stock algorithm's loss through the rewards."""
+        batch = self.draw(batch_size, env)
+        rewards = batch.rewards
+        if self.weighted:
+            rewards = self._adapter.track(batch, self.update_priorities if self.prioritized else None)
+        samples: Any = DictReplayBufferSamples if self._engine.pool.is_dict else ReplayBufferSamples
+        return samples(*batch[:4], rewards, batch.discounts)
+
+    def draw(self, batch_size: int, env: VecNormalize | None = None, *, batches: int = 1) -> Batch:
+        """A batch for a training loop of your own, with its weights, handles and partitions.
+
+        :param env: Normalises the observations and rewards.
+        :param batches: Join this many batches, each split by quota on its own.
+        """
+        if self._settings.sequence_length is not None:
+            raise ValueError("This buffer holds sequences. Use draw_sequences(), or RecurrentDDQN.")
+        return self._gather(self._choose(batch_size, batches), env, self._to_tensor())
+
+    def draw_sequences(
+        self, batch_size: int, env: VecNormalize | None = None, *, batches: int = 1
+    ) -> SequenceBatch:
+        """As :meth:`draw`, for a buffer with a ``sequence_length``."""
+        if self._settings.sequence_length is None:
+            raise ValueError("This buffer holds transitions. Use draw(), or build it with sequence_length.")
+        return self._gather(self._choose(batch_size, batches), env, self._to_tensor())
+
+    def update_priorities(self, handles: Any, td_errors: Any) -> None:
+        """Set the priorities of drawn rows from arrays or tensors. Rows evicted since are skipped."""
+        if not self._settings.alpha:
+            raise ValueError(
+                "This buffer has no priorities. Give it alpha > 0, or use PrioritizedReplayBuffer."
+            )
+        self._engine.sampler.update(self._engine.queues, _to_array(handles), _to_array(td_errors))
+
+    def transitions(self, label: Label) -> Any:
+        """A partition's contents, oldest first and unnormalised, as a batch of NumPy arrays."""
+        return self._gather(whole_partition(self._engine.queues, self._position(label)), None, np.asarray)
+
+    def priorities(self, label: Label) -> np.ndarray:
+        """The priorities of :meth:`transitions`, before the exponent alpha."""
+        return self._engine.queues.leaves(self._position(label)) ** (1 / (self.alpha or 1))
+
+    def stats(self) -> dict[Label, dict[str, Any]]:
+        """For each label: ``stored`` and ``capacity`` in steps; ``arrivals``; its ``quota``; the rows
+        ``sampled`` and their ``sampled_share``; and the mean ``age`` of its rows, in added transitions.
+        """
+        return dict(zip(self.labels, self._engine.queues.stats(), strict=True))
+
+    def _choose(self, batch_size: int, batches: int) -> Choice:
+        batch_size = whole_number("batch_size", batch_size, 1, MAX_BATCH_ROWS)
+        batches = whole_number("batches", batches, 1, MAX_BATCH_ROWS // batch_size)
+        return self._engine.choose(batch_size, batches, self.beta if self._settings.alpha else 0.0)
+
+    def _gather(self, choice: Choice, env: VecNormalize | None, convert: Convert) -> Any:
+        gather = gather_transitions if self._settings.sequence_length is None else gather_sequences
+        done_flags = TERMINATED if self.handle_timeout_termination else TERMINATED | TRUNCATED
+        return gather(self._engine, choice, env, self._settings.gamma, done_flags, convert)
+
+    def _to_tensor(self) -> Convert:
+        return th.from_numpy if self.device == _CPU else partial(th.as_tensor, device=self.device)
+
+    def _position(self, label: Label) -> int:
+        if plain_label(label) not in self.labels:
+            raise ValueError(
+                f"Unknown label {label!r}.{suggestion(label, self.labels)} Use one of {list(self.labels)}."
+            )
+        return self.labels.index(plain_label(label))
+
+    # SB3 counts in steps of all envs together, and reads these four.
+
+    def size(self) -> int:
+        return min(-(-self._engine.stored // self.n_envs), self.buffer_size)
+
+    @property
+    def full(self) -> bool:  # type: ignore[override]
+        return self.size() == self.buffer_size
+
+    @property
+    def pos(self) -> int:  # type: ignore[override]
+        return self._engine.added // self.n_envs % self.buffer_size
+
+    @property
+    def dones(self) -> Any:  # type: ignore[override]
+        return _EpisodeCutter(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        given = {"rule": self._rule, "quotas": self.quotas, "capacities": self.capacities or "shared"}
+        built = {name: getattr(self, name) for name in _SB3_ARGUMENTS}
+        own = {*_SB3_ARGUMENTS, *_DERIVED_ATTRIBUTES}
+        return {
+            "format_version": FORMAT_VERSION,
+            "arguments": {
+                **built,
+                **self._settings._asdict(),
+                "buffer_size": self.buffer_size * self.n_envs,
+                "device": str(self.device),
+            },
+            # Plain pickle, which SB3 uses, fails on a lambda.
+            "partitions": cloudpickle.dumps(given),
+            "progress": self._progress,
+            "engine": self._engine.state(),
+            "subclass_attributes": {name: value for name, value in vars(self).items() if name not in own},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("format_version") != FORMAT_VERSION:
+            raise ValueError(
+                f"This buffer was saved in format {state.get('format_version')}, and this sb3-mrm reads "
+                f"format {FORMAT_VERSION}. Upgrade sb3-mrm."
+            )
+        PartitionedReplayBuffer.__init__(self, **state["arguments"], **cloudpickle.loads(state["partitions"]))
+        try:
+            self._engine.restore(state["engine"])
+        except (ValueError, KeyError) as error:
+            raise ValueError(f"This saved buffer is damaged ({error}). Load another copy.") from error
+        self._progress = state["progress"]
+        vars(self).update(state["subclass_attributes"])
+
+    def __copy__(self) -> "PartitionedReplayBuffer":
+        return copy.deepcopy(self)  # Two engines on one pool would overwrite each other's rows.
+
+
+class PrioritizedReplayBuffer(PartitionedReplayBuffer):
+    """Proportional prioritized replay: one partition, with priorities.
+
+    It takes the keywords of :class:`PartitionedReplayBuffer`, except those about partitions.
+    """
+
+    def __init__(self, *args: Any, alpha: float = 0.6, **kwargs: Any) -> None:
+        if refused := sorted(kwargs.keys() & {"rule", "quotas", "capacities", "bias_correction"}):
+            raise ValueError(
+                f"PrioritizedReplayBuffer has one partition, so it takes no {' or '.join(refused)}. "
+                "Use PartitionedReplayBuffer with alpha > 0."
+            )
+        super().__init__(*args, rule="uniform", alpha=alpha, **kwargs)
+
+
+class _EpisodeCutter:
+    """With ``optimize_memory_usage``, a second ``learn()`` ends the last episode by writing into ``dones``."""
+
+    def __init__(self, buffer: PartitionedReplayBuffer) -> None:
+        self._buffer = buffer
+
+    def __setitem__(self, _position: int, _done: bool) -> None:
+        self._buffer.close_windows()
+
+
+def _to_array(values: Any) -> np.ndarray:
+    if isinstance(values, th.Tensor):
+        return (values.float() if values.dtype is th.bfloat16 else values).numpy(force=True)
+    return np.asarray(values)

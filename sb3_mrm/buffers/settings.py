@@ -1,0 +1,93 @@
+"""A buffer's checked settings, and the engine that they describe."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import get_action_dim
+
+from sb3_mrm.buffers.engine import Engine
+from sb3_mrm.buffers.pool import Field, ObservationPool
+from sb3_mrm.buffers.queues import Queues
+from sb3_mrm.buffers.records import make_layout
+from sb3_mrm.buffers.sampler import Sampler
+from sb3_mrm.checks import real_number, whole_number
+from sb3_mrm.rules import Partitions
+
+MAX_BUFFER_SIZE = 10**9  # Observation ids have 31 bits, and a transition can need two.
+MAX_ENVS = 2**16
+MAX_WINDOW = 2048  # For each of n_steps and sequence_length.
+MAX_OPEN_STEPS = 2**20
+MAX_STATE_SIZE = 2**16
+MAX_BATCH_ROWS = 2**24
+
+
+class Settings(NamedTuple):
+    """The numeric keywords of :class:`PartitionedReplayBuffer`."""
+
+    bias_correction: float
+    alpha: float
+    beta: float
+    beta_steps: int | None
+    priority_offset: float
+    n_steps: int
+    gamma: float | None
+    sequence_length: int | None
+    burn_in: int
+    state_size: int
+
+    def checked(self) -> "Settings":
+        length = self.sequence_length
+        if length is not None:
+            length = whole_number("sequence_length", length, 1, MAX_WINDOW)
+        elif self.burn_in or self.state_size:
+            raise ValueError("burn_in and state_size apply to sequences. Give sequence_length too.")
+        settings = Settings(
+            real_number("bias_correction", self.bias_correction, 0, 1),
+            real_number("alpha", self.alpha, 0, 2),
+            real_number("beta", self.beta, 0, 1),
+            None if self.beta_steps is None else whole_number("beta_steps", self.beta_steps, 1),
+            real_number("priority_offset", self.priority_offset, 1e-30, 1e30),
+            whole_number("n_steps", self.n_steps, 1, MAX_WINDOW),
+            None if self.gamma is None else real_number("gamma", self.gamma, 0, 1),
+            length,
+            whole_number("burn_in (at most sequence_length)", self.burn_in, 0, length or 0),
+            whole_number("state_size", self.state_size, 0, MAX_STATE_SIZE),
+        )
+        if settings.gamma is None and (settings.n_steps > 1 or length is not None):
+            raise ValueError(
+                "n_steps > 1 and sequences need gamma, which SB3 does not pass to a buffer. Give the "
+                "model's own, as in replay_buffer_kwargs=dict(n_steps=3, gamma=0.99)."
+            )
+        return settings
+
+    def build_engine(
+        self,
+        capacity: int,
+        n_envs: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        partitions: Partitions,
+    ) -> Engine:
+        action = _action_field(action_space)
+        layout = make_layout(self.n_steps, self.sequence_length, self.burn_in, action.size, self.state_size)
+        whole_number(
+            "n_envs times the steps in a window", n_envs * (layout.burn_in + layout.span), 1, MAX_OPEN_STEPS
+        )
+        sampler = Sampler(
+            len(partitions.labels),
+            partitions.rate_limit,
+            self.bias_correction,
+            self.alpha,
+            self.priority_offset,
+        )
+        queues = Queues(layout, capacity, partitions.quotas, partitions.capacities, self.alpha > 0)
+        pool = ObservationPool(observation_space, expected_rows=capacity + 4 * n_envs)
+        labeller = partitions.labeller.with_state(partitions.labeller.state())
+        return Engine(n_envs, layout, action, pool, labeller, queues, sampler)
+
+
+def _action_field(space: Any) -> Field:
+    dtype = np.dtype(np.float32 if space.dtype == np.float64 else space.dtype)  # As SB3 stores them.
+    entries = get_action_dim(space)
+    return Field(None, dtype, space.shape, (entries,), 0, entries * dtype.itemsize)

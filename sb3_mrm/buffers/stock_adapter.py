@@ -1,0 +1,146 @@
+"""Brings weights and priorities to stock algorithms, whose ``train()`` knows of neither.
+
+``sample()`` returns the rewards as a tensor subclass that follows the arithmetic into the TD target.
+When that target reaches one of PyTorch's regression losses, the loss is weighted and the TD errors
+are noted. They become priorities only on ``backward()``, so looking at a batch changes nothing.
+"""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NoReturn
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+from torch.nn import functional as F
+
+from sb3_mrm.buffers.batches import Batch
+
+Update = Callable[[np.ndarray, th.Tensor], None]
+
+_LOSSES = (F.smooth_l1_loss, F.mse_loss, F.huber_loss, F.l1_loss)
+_REDUCTIONS: dict[str, Callable[..., th.Tensor]] = {"mean": th.mean, "sum": th.sum, "none": th.clone}
+_MOST_BATCHES_UNUSED = 3
+
+
+def _refuse(_gradient: object = None) -> NoReturn:
+    raise RuntimeError(
+        "This algorithm cannot take importance weights or report TD errors: its targets never reach "
+        "mse_loss, smooth_l1_loss, huber_loss or l1_loss, one row per transition. Use "
+        "PartitionedReplayBuffer without alpha and bias_correction; or DQN, SAC, TD3, DDPG or CrossQ; "
+        "or, in a loop of your own, draw() and update_priorities()."
+    )
+
+
+class StockAdapter:
+    def __init__(self) -> None:
+        self.batches_unused = 0
+
+    def track(self, batch: Batch, update_priorities: Update | None) -> th.Tensor:
+        """The batch's rewards, tracked. ``update_priorities`` is ``None`` where there are only weights."""
+        # An algorithm that leaves PyTorch, as SBX does, drops the subclass without a trace.
+        if self.batches_unused == 0 or _called_by_train():
+            self.batches_unused += 1
+        if self.batches_unused > _MOST_BATCHES_UNUSED + 1:
+            self.batches_unused = 0
+            _refuse()
+        return _tracked(batch.rewards, _Ticket(self, batch, update_priorities))
+
+
+def _called_by_train() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name == "train" and isinstance(frame.f_locals.get("self"), BaseAlgorithm):
+            return True
+        frame = frame.f_back
+    return False
+
+
+class _Ticket:
+    """One batch on its way through an update."""
+
+    def __init__(self, adapter: StockAdapter, batch: Batch, update_priorities: Update | None) -> None:
+        self._adapter, self._update_priorities = adapter, update_priorities
+        self._weights, self._handles = batch.weights, batch.handles
+        self._errors: list[th.Tensor] = []
+
+    def fits(self, first: th.Tensor, second: th.Tensor) -> bool:
+        return first.shape == second.shape and first.shape[:1] == (first.numel(),) == self._handles.shape
+
+    def weighted_loss(
+        self, loss_function: Any, first: th.Tensor, second: th.Tensor, reduction: str = "mean", **options: Any
+    ) -> th.Tensor:
+        weights = self._weights if first.ndim == 2 else self._weights.reshape(first.shape)
+        loss = _REDUCTIONS[reduction](loss_function(first, second, reduction="none", **options) * weights)
+        self._errors.append(first.detach() - second.detach())
+        loss.register_hook(self._report)
+        return loss
+
+    def _report(self, _gradient: th.Tensor) -> None:
+        """Every critic's loss exists before the first is differentiated, so their errors are averaged."""
+        self._adapter.batches_unused = 0
+        errors, self._errors = self._errors, []
+        if errors and self._update_priorities is not None:
+            combined = errors[0] if len(errors) == 1 else th.stack(errors).abs().mean(dim=0)
+            self._update_priorities(self._handles, combined)
+
+
+class TrackedTensor(th.Tensor):
+    """A tensor computed from one batch's rewards."""
+
+    ticket: _Ticket
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tickets = _tickets_in([*args, *kwargs.values()])
+        with th._C.DisableTorchFunctionSubclass():
+            if (
+                func in _LOSSES
+                and _is_training(*args[:2])
+                and len(tickets) == 1
+                and tickets[0].fits(*args[:2])
+            ):
+                return tickets[0].weighted_loss(func, *args, **kwargs)
+            result = func(*args, **kwargs)
+            if not isinstance(result, th.Tensor):
+                return result
+            if result.requires_grad and th.is_grad_enabled() and result.grad_fn is not None:
+                result.register_hook(_refuse)
+                return result
+            # Rows of several batches, once joined, no longer match any one batch's weights.
+            return _tracked(result, tickets[0]) if type(result) is th.Tensor and len(tickets) == 1 else result
+
+    def _plain(self) -> th.Tensor:
+        with th._C.DisableTorchFunctionSubclass():
+            return self.detach()
+
+    def __repr__(self, **options: Any) -> str:
+        return repr(self._plain())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> th.Tensor:
+        return self._plain().clone()
+
+
+def _is_training(first: th.Tensor, second: th.Tensor) -> bool:
+    return th.is_grad_enabled() and (first.requires_grad or second.requires_grad)
+
+
+def _tracked(tensor: th.Tensor, ticket: _Ticket) -> th.Tensor:
+    tracked = tensor.as_subclass(TrackedTensor)
+    tracked.ticket = ticket
+    return tracked
+
+
+def _tickets_in(values: Any) -> list[_Ticket]:
+    tickets: list[_Ticket] = []
+    for value in values:
+        if isinstance(value, TrackedTensor):
+            tickets.append(value.ticket)
+        elif isinstance(value, (list, tuple)):
+            tickets += _tickets_in(value)
+    return tickets if len(tickets) < 2 else list(dict.fromkeys(tickets))

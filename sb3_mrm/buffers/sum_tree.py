@@ -1,0 +1,88 @@
+"""Eight-way trees of sums and maxima. Many share two flat arrays, each from its own ``root``.
+
+Node ``k`` has the children ``8k + 1`` to ``8k + 8``, which fill one cache line. Parents are always
+recomputed from their children, never adjusted, so rounding errors cannot build up.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sb3_mrm.jit import entry_kernel, kernel
+
+FAN = 8
+_CACHE_LINE = 64
+
+
+class Forest(NamedTuple):
+    sums: np.ndarray
+    peaks: np.ndarray  # Inner nodes only: a leaf's peak is its sum.
+
+
+def plant(leaf_counts: np.ndarray) -> tuple[Forest, np.ndarray, np.ndarray]:
+    """Empty trees. Also returns each one's root, and its first leaf counted from that root."""
+    first_leaves = np.ones_like(leaf_counts)
+    while (too_shallow := first_leaves * (FAN - 1) + 1 < leaf_counts).any():
+        first_leaves[too_shallow] = first_leaves[too_shallow] * FAN + 1
+    sizes = FAN - 1 + first_leaves + -(-leaf_counts // FAN) * FAN
+    roots = np.cumsum(sizes) - sizes + FAN - 1
+    return Forest(_aligned_zeros(sizes.sum()), _aligned_zeros(sizes.sum())), roots, first_leaves
+
+
+def _aligned_zeros(size: int) -> np.ndarray:
+    padded = np.zeros(size + FAN)
+    return padded[-padded.ctypes.data % _CACHE_LINE // padded.itemsize :][:size]
+
+
+@kernel
+def refresh(forest: Forest, root: int, first_leaf: int, node: int) -> None:
+    """Recompute an inner node from its children."""
+    at = root + FAN * node + 1
+    s = forest.sums[at : at + FAN]
+    p = s if at >= root + first_leaf else forest.peaks[at : at + FAN]
+    # Paired up so that the operations need not wait for each other.
+    forest.sums[root + node] = ((s[0] + s[1]) + (s[2] + s[3])) + ((s[4] + s[5]) + (s[6] + s[7]))
+    forest.peaks[root + node] = _larger(
+        _larger(_larger(p[0], p[1]), _larger(p[2], p[3])), _larger(_larger(p[4], p[5]), _larger(p[6], p[7]))
+    )
+
+
+@kernel
+def _larger(a: float, b: float) -> float:
+    return a if a > b else b  # One instruction, where max() also looks for NaN.
+
+
+@kernel
+def set_leaf(forest: Forest, root: int, first_leaf: int, leaf: int, value: float) -> None:
+    node = first_leaf + leaf
+    forest.sums[root + node] = value
+    while node > 0:
+        node = (node - 1) // FAN
+        refresh(forest, root, first_leaf, node)
+
+
+@entry_kernel
+def rebuild(forest: Forest, roots: np.ndarray, first_leaves: np.ndarray, leaf_counts: np.ndarray) -> None:
+    for tree in range(len(roots)):
+        for node in range((first_leaves[tree] + leaf_counts[tree] - 2) // FAN, -1, -1):
+            refresh(forest, roots[tree], first_leaves[tree], node)
+
+
+@kernel
+def descend(forest: Forest, root: int, first_leaf: int, masses: np.ndarray, nodes: np.ndarray) -> None:
+    """Find the leaf at each cumulative mass. All rows move a level at a time, to overlap cache misses."""
+    for row in range(len(nodes)):
+        nodes[row] = 0
+    while nodes[0] < first_leaf:
+        for row in range(len(nodes)):
+            first_child = FAN * nodes[row] + 1
+            children = forest.sums[root + first_child : root + first_child + FAN]
+            mass, running, passed, child = masses[row], 0.0, 0.0, 0
+            for index in range(FAN - 1):
+                running += children[index]
+                child += running <= mass
+                passed = running if running <= mass else passed
+            while child > 0 and children[child] == 0:  # Rounding carried the mass past the last leaf.
+                child -= 1
+            masses[row] = mass - passed
+            nodes[row] = first_child + child

@@ -1,0 +1,34 @@
+"""Checks on users' settings, with messages that name the remedy."""
+
+import difflib
+import math
+from collections.abc import Iterable
+from typing import Any
+
+
+def real_number(name: str, value: Any, low: float, high: float = math.inf) -> float:
+    """``value`` as a finite float in ``[low, high]``. Text counts: YAML reads ``1e5`` as text."""
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not (math.isfinite(number) and low <= number <= high):
+        bounds = f"of at least {low:,}" if high == math.inf else f"from {low:,} to {high:,}"
+        raise ValueError(f"{name} must be a number {bounds}, not {value!r}.")
+    return number
+
+
+def whole_number(name: str, value: Any, low: int, high: float = math.inf) -> int:
+    """``value`` as an integer in ``[low, high]``."""
+    if type(value) is int and low <= value <= high:
+        return value
+    number = real_number(name, value, low, high)
+    if not number.is_integer():
+        raise ValueError(f"{name} must be a whole number, not {value!r}.")
+    return int(number)
+
+
+def suggestion(name: object, known: Iterable[object]) -> str:
+    """A sentence that offers the known name nearest to ``name``, or nothing when none is near."""
+    nearest = difflib.get_close_matches(str(name).lower(), [str(each) for each in known], n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

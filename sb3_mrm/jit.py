@@ -1,0 +1,74 @@
+"""How the package's hot loops are compiled.
+
+Kernels check no bounds and allocate nothing. They see only arrays that this package made or
+validated.
+"""
+
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+
+@cache
+def _kernel_checksum(folder: Path) -> int:
+    sources = (path.read_bytes() for path in sorted(folder.glob("*.py")))
+    return zlib.crc32(b"".join(source for source in sources if b"sb3_mrm.jit" in source))
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a function that other kernels call."""
+    # Numba's cache misses edits to a callee in another file, so the cache's name covers the folder.
+    function.__qualname__ += f"_{_kernel_checksum(Path(function.__code__.co_filename).parent):x}"
+    # Reference counting costs more than the work itself in the smaller kernels.
+    dispatcher = numba.njit(function, _nrt=False, error_model="numpy", no_cfunc_wrapper=True)
+    with suppress(RuntimeError):  # No writable cache folder: compile in each process.
+        dispatcher.enable_caching()
+    return dispatcher
+
+
+def entry_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a function that Python calls, always with the same argument types.
+
+    Looking the types up once saves over a microsecond per tuple of arrays in each call.
+    """
+    dispatcher: Any = kernel(function)
+    compiled = None
+
+    def call(*arguments: Any) -> Any:
+        nonlocal compiled
+        if compiled is None:
+            compiled = dispatcher.compile(tuple(map(numba.typeof, arguments)))
+        return compiled(*arguments)
+
+    return call
+
+
+@intrinsic
+def _byte_pointer(_typing_context: Any, address: Any) -> Any:
+    pointer = types.CPointer(types.uint8)
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
+
+    return pointer(types.intp), generate
+
+
+@intrinsic
+def _copy_bytes(_typing_context: Any, target: Any, source: Any, count: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        to, start = (builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, to, start, arguments[2], 1)
+
+    return types.void(types.intp, types.intp, types.intp), generate
+
+
+# Inside kernels, byte_pointer(address) can be indexed and copy_bytes(target, source, count) is memcpy.
+byte_pointer: Any = _byte_pointer
+copy_bytes: Any = _copy_bytes

@@ -1,0 +1,120 @@
+"""Turns a user's rule, quotas and capacities into checked partitions."""
+
+import math
+import pkgutil
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_mrm.checks import real_number, suggestion
+from sb3_mrm.rules.built_in import BUILT_IN_RULES, BuiltInRule
+from sb3_mrm.rules.labeller import FunctionLabeller, Label, Labeller, Rule, Transition, plain_label
+
+MAX_PARTITIONS = 4096
+
+Shares = Mapping[Any, float] | Sequence[float] | np.ndarray
+
+
+class Partitions(NamedTuple):
+    """Quotas and capacities are shares that sum to 1, in the order of ``labels``."""
+
+    labeller: Labeller
+    labels: tuple[Label, ...]
+    quotas: tuple[float, ...]
+    capacities: tuple[float, ...] | None
+    rate_limit: float  # The most that a row is drawn, as a multiple of the uniform rate.
+
+
+def resolve_partitions(
+    rule: Rule | str,
+    quotas: Shares | None,
+    capacities: Shares | str | None,
+    observation_space: spaces.Space,
+    action_space: spaces.Space,
+) -> Partitions:
+    """Check a buffer's partition settings and fill in a built-in rule's defaults."""
+    if isinstance(rule, str) and (make := BUILT_IN_RULES.get(rule.lower())):
+        defaults = make(observation_space, action_space)
+    else:
+        function = _find_function(rule)
+        if quotas is None:
+            raise ValueError(
+                f"The rule {rule!r} needs quotas: a share of the batch for each label that it returns, "
+                "such as quotas={'crash': 1, 'other': 3}."
+            )
+        by_label = _by_label("quotas", quotas)
+        defaults = BuiltInRule(FunctionLabeller(function, list(by_label)), by_label)
+
+    labels = tuple(defaults.quotas)
+    if capacities is None:
+        capacities = defaults.capacities
+    elif isinstance(capacities, str) and capacities.lower() == "shared":
+        capacities = None
+    capacity_shares = None if capacities is None else ordered_shares("capacities", capacities, labels)
+    if capacity_shares is not None and 0 in capacity_shares:
+        raise ValueError(
+            f"capacities must all be positive, not {capacities!r}. "
+            "To keep a label out of training, give it a quota of 0."
+        )
+    quota_shares = ordered_shares("quotas", defaults.quotas if quotas is None else quotas, labels)
+    return Partitions(defaults.labeller, labels, quota_shares, capacity_shares, defaults.rate_limit)
+
+
+def ordered_shares(name: str, shares: Any, labels: Sequence[Label]) -> tuple[float, ...]:
+    """A mapping by label or a list by position, as shares in the order of ``labels``."""
+    by_label = _by_label(name, shares)
+    if not isinstance(shares, Mapping):
+        if len(by_label) != len(labels):
+            raise ValueError(f"{name} has {len(by_label)} entries; give one for each of {list(labels)}.")
+        by_label = dict(zip(labels, by_label.values(), strict=True))
+    if set(by_label) != set(labels):
+        hints = "".join(suggestion(label, labels) for label in list(set(by_label) - set(labels))[:1])
+        raise ValueError(f"{name} has the labels {list(by_label)}, but must have {list(labels)}.{hints}")
+    total = math.fsum(by_label.values())
+    if total == 0:
+        raise ValueError(f"{name} are all zero; at least one must be positive.")
+    return tuple(by_label[label] / total for label in labels)
+
+
+def _by_label(name: str, shares: Any) -> dict[Label, float]:
+    is_list = isinstance(shares, list | tuple) or (isinstance(shares, np.ndarray) and shares.ndim == 1)
+    if not (is_list or isinstance(shares, Mapping)):
+        raise ValueError(f"{name} must be a mapping from label to share, or a list, not {shares!r}.")
+    if not 1 <= len(shares) <= MAX_PARTITIONS:
+        raise ValueError(f"{name} has {len(shares):,} entries; give from 1 to {MAX_PARTITIONS:,}.")
+    by_label = {
+        plain_label(label): real_number(f"{name}[{label!r}]", share, 0, 1e100)
+        for label, share in (enumerate(shares) if is_list else shares.items())
+    }
+    if len(by_label) < len(shares):
+        raise ValueError(f"{name} names a label twice (3 and '3' are the same label): {list(shares)}.")
+    return by_label
+
+
+def _find_function(rule: Any) -> Rule:
+    if callable(rule):
+        return rule
+    if isinstance(rule, str) and rule.lower().startswith("info:") and (key := rule[5:].strip()):
+
+        def read_info(t: Transition) -> Label:
+            return t.info[key]
+
+        read_info.__name__ = repr(rule)
+        return read_info
+    if not (isinstance(rule, str) and "." in rule):
+        raise ValueError(
+            f"Unknown rule {rule!r}.{suggestion(rule, BUILT_IN_RULES)} Give a function, its dotted "
+            f"import path, 'info:KEY' or one of {list(BUILT_IN_RULES)}."
+        )
+    try:
+        function = pkgutil.resolve_name(rule)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(
+            f"The rule {rule!r} cannot be imported: {error}. Give it as 'module.function', with the "
+            "module on Python's path."
+        ) from error
+    if not callable(function):
+        raise ValueError(f"The rule {rule!r} names {function!r}; it must name a function.")
+    return function
