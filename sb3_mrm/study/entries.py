@@ -1,0 +1,79 @@
+"""The keys of a study, read as counts, numbers and names, with errors that say where they were typed."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from sb3_mrm.study import limits
+from sb3_mrm.zoo.errors import Place
+
+ARM_KEYS = ("algo", "env", "conf", "seeds")
+KEYS = (
+    *ARM_KEYS,
+    *("name", "gym_packages", "hyperparams", "arms", "steps", "episodes", "first_seed"),
+    *("eval_episodes", "eval_every", "curve_episodes", "eval_starts", "eval_max_steps"),
+    *("metric", "baseline", "success_return", "threshold", "window", "references", "gif"),
+)
+
+
+class Entries:
+    """The keys of a study, each with the place where it was typed: a file's line, or a flag."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.values: dict[str, Any] = {}
+        self.places: dict[str, Place] = {}
+
+    def at(self, key: str) -> Place:
+        return self.places.get(key, self.place / key)
+
+    def with_entries(self, typed: dict[Any, Any], place: Place, folder: Path) -> "Entries":
+        """These entries with more from a file in ``folder``."""
+        new = self._copy()
+        keys = [(place / name).choose(name, KEYS, "key") for name in typed]
+        for key, (name, value) in zip(keys, typed.items(), strict=True):
+            if keys.count(key) > 1:
+                raise (place / name).error("this key is given twice; remove one.")
+            if key == "conf" and str(value).lower().endswith((".yml", ".yaml", ".py")):
+                value = str(folder / value)
+            new.values[key], new.places[key] = value, place / name
+        return new
+
+    def with_flags(self, flags: dict[str, Any]) -> "Entries":
+        """These entries with the flags that were given laid over them."""
+        new = self._copy()
+        given = {key: value for key, value in flags.items() if value not in (None, [])}
+        if given.keys() & {"steps", "episodes"}:
+            new.values = {key: value for key, value in new.values.items() if key not in ("steps", "episodes")}
+        for key, value in given.items():
+            new.values[key], new.places[key] = value, Place("--" + key.replace("_", "-"))
+        return new
+
+    def count(self, key: str, default: int, high: int, low: int = 1) -> int:
+        if self.values.get(key) is None:
+            return default
+        try:
+            return limits.whole_number(self.values[key], low, high)
+        except ValueError as error:
+            raise self.at(key).error(str(error)) from None
+
+    def number(self, key: str, default: float | None = None) -> float | None:
+        return default if self.values.get(key) is None else as_number(self.values[key], self.at(key))
+
+    def choice(self, key: str, default: str, valid: Any, kind: str) -> str:
+        value = self.values.get(key)
+        return default if value is None else self.at(key).choose(str(value), valid, kind)
+
+    def _copy(self) -> "Entries":
+        new = Entries(self.place)
+        new.values, new.places = dict(self.values), dict(self.places)
+        return new
+
+
+def as_number(value: Any, place: Place) -> float:
+    try:
+        if math.isfinite(number := float(str(value))):
+            return number
+    except ValueError:
+        pass
+    raise place.error(f"expected a number such as 500 or 0.5, not {value!r:.60}.")

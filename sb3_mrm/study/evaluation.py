@@ -1,0 +1,104 @@
+"""Greedy episodes of a model, on seeds that no training uses."""
+
+import io
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
+
+from sb3_mrm.study.plan import Protocol
+from sb3_mrm.zoo.manager import EVALUATION_SEEDS, ModelBuilder
+
+_ENVS_AT_ONCE = 20
+_GIF_FRAMES = 500
+_GIF_SIZE = (480, 480)
+
+
+class Evaluator:
+    """Plays each episode from a seed of its own. All arms meet the same ones at the same run seed.
+
+    :param builder: the one that built ``model``
+    :param model: to evaluate
+    :param protocol: gives the starts and the longest episode
+    """
+
+    def __init__(self, builder: ModelBuilder, model: BaseAlgorithm, protocol: Protocol) -> None:
+        self.builder, self.model, self.protocol = builder, model, protocol
+        self._envs: dict[int, VecEnv] = {}
+        final, curve = np.random.default_rng(builder.seed).integers(2**29, size=2).tolist()
+        self._final_seed, self._curve_seed = EVALUATION_SEEDS + final, EVALUATION_SEEDS + 2**30 + curve
+
+    def during_training(self) -> dict[str, list[Any]]:
+        return self._evaluate(self.protocol.curve_episodes, self._curve_seed)
+
+    def after_training(self) -> dict[str, list[Any]]:
+        return self._evaluate(self.protocol.eval_episodes, self._final_seed)
+
+    def film(self) -> bytes:
+        """A GIF of the first episodes of the final evaluation, whatever happens in them."""
+        env = self.builder.evaluation_env(1, render_mode="rgb_array")
+        frames: list[Image.Image] = []
+        for episode in range(self.protocol.eval_episodes):
+            if len(frames) < _GIF_FRAMES:
+                self._play(env, self._final_seed, episode, frames)
+        env.close()
+        gif = io.BytesIO()
+        # Browsers slow down frames shorter than 20 ms.
+        fps: Any = env.metadata.get("render_fps") or 30
+        duration = max(20, 1000 // fps)
+        frames[0].save(gif, "GIF", save_all=True, append_images=frames[1:], duration=duration, loop=0)
+        return gif.getvalue()
+
+    def close(self) -> None:
+        for env in self._envs.values():
+            env.close()
+
+    def _evaluate(self, episodes: int, seed: int) -> dict[str, list[Any]]:
+        played = []
+        for first in range(0, episodes, _ENVS_AT_ONCE):
+            count = min(_ENVS_AT_ONCE, episodes - first)
+            if count not in self._envs:
+                self._envs[count] = self.builder.evaluation_env(count)
+            played += self._play(self._envs[count], seed, first)
+        return dict(zip(("return", "length", "success"), map(list, zip(*played, strict=True)), strict=True))
+
+    def _play(
+        self, env: VecEnv, seed: int, first: int, frames: list[Image.Image] | None = None
+    ) -> list[tuple[float, int, bool | None]]:
+        """One episode in each env, numbered from ``first``."""
+        count, starts = env.num_envs, self.protocol.eval_starts
+        if self.model.get_vec_normalize_env() is not None:
+            sync_envs_normalization(self.model.get_env(), env)  # type: ignore[arg-type]
+        env.seed(seed + first)
+        if starts:
+            env.set_options([starts[(first + index) % len(starts)] for index in range(count)])
+        observations: Any = env.reset()
+        state, dones, returns = None, np.ones(count, bool), np.zeros(count)
+        ended: dict[int, tuple[float, int, bool | None]] = {}
+        for _ in range(self.protocol.eval_max_steps):
+            if frames is not None:
+                frames.append(_frame(env))
+            actions, state = self.model.predict(observations, state, dones, deterministic=True)
+            observations, rewards, dones, infos = env.step(actions)
+            returns += rewards
+            for index in np.flatnonzero(dones).tolist():
+                if "episode" in infos[index]:  # an Atari life ends without it
+                    ended.setdefault(index, episode_result(infos[index]))
+            if len(ended) == count or len(frames or ()) == _GIF_FRAMES:
+                break
+        cut = self.protocol.eval_max_steps
+        return [ended.get(index, (float(returns[index]), cut, None)) for index in range(count)]
+
+
+def episode_result(info: dict[str, Any]) -> tuple[float, int, bool | None]:
+    """The return, length and ``is_success`` of an episode, from its last ``info``."""
+    success = info.get("is_success")
+    return float(info["episode"]["r"]), int(info["episode"]["l"]), None if success is None else bool(success)
+
+
+def _frame(env: VecEnv) -> Image.Image:
+    image = Image.fromarray(np.asarray(env.render()))
+    image.thumbnail(_GIF_SIZE, Image.Resampling.BOX)
+    return image.quantize(64, Image.Quantize.FASTOCTREE)

@@ -1,0 +1,96 @@
+"""A study folder: the plan in ``study.json``, and a file in ``runs/`` for each finished run.
+
+A run's file is named after its settings' fingerprint and its seed, so changed settings find none.
+"""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from sb3_mrm.study.plan import Arm, Plan
+from sb3_mrm.zoo.errors import Place
+
+FORMAT = 1
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Replace a file whole, or leave it as it was."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        advice = "Earlier results are intact; make room and run the same command again"
+        raise OSError(f"cannot write {path}: {error.strerror}. {advice}.") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def claimed(path: Path) -> Iterator[None]:
+    """Create a folder if need be, and keep other commands out of it."""
+    path.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise Place(str(path)).error("another command is working here; wait, or use another --out.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class StudyFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._plan, self._runs = path / "study.json", path / "runs"
+
+    def write_plan(self, plan: Plan) -> None:
+        if self._plan.exists():
+            self.read_plan()  # never write over a later release's folder, or over someone's own file
+        self._runs.mkdir(exist_ok=True)
+        write_atomically(self._plan, json.dumps({"format": FORMAT, "plan": plan.to_dict()}, indent=1))
+
+    def read_plan(self) -> Plan:
+        stored = _read(self._plan)
+        if stored is None or "plan" not in stored:
+            raise Place(str(self._plan)).error("missing or unreadable, so this is not a study's folder.")
+        return Plan.from_dict(stored["plan"])
+
+    def file(self, arm: Arm, seed: int, suffix: str = "json") -> Path:
+        return self._runs / f"{arm.fingerprint}-{seed}.{suffix}"
+
+    def write_run(self, arm: Arm, record: dict[str, Any]) -> None:
+        seed = record["seed"]
+        if "gif" in record:
+            write_atomically(self.file(arm, seed, "gif"), record.pop("gif"))
+        write_atomically(self.file(arm, seed), json.dumps({"format": FORMAT} | record, separators=(",", ":")))
+        self.file(arm, seed, "error.txt").unlink(missing_ok=True)
+
+    def read_run(self, arm: Arm, seed: int) -> dict[str, Any] | None:
+        return _read(self.file(arm, seed))
+
+    def count_other_runs(self, plan: Plan) -> int:
+        """Finished runs whose settings are not those of any arm."""
+        current = {arm.fingerprint for arm in plan.arms}
+        return sum(path.name.partition("-")[0] not in current for path in self._runs.glob("*.json"))
+
+
+def _read(path: Path) -> dict[str, Any] | None:
+    try:
+        stored = json.loads(path.read_bytes())
+        version = int(stored["format"])
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
+    if version > FORMAT:
+        raise Place(str(path)).error(f"written in format {version} by a later release; upgrade sb3-mrm.")
+    return stored

@@ -1,0 +1,187 @@
+"""Turns a study file and the command's flags into a checked plan, and a run for each arm."""
+
+import math
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+
+from sb3_mrm.study import limits
+from sb3_mrm.study.entries import ARM_KEYS, Entries, as_number
+from sb3_mrm.study.measures import METRICS
+from sb3_mrm.study.plan import Arm, Plan, Protocol, as_plain
+from sb3_mrm.study.run import Run
+from sb3_mrm.zoo.blocks import OUR_YAMLS, Block, find_block, known_algo, known_env
+from sb3_mrm.zoo.errors import Place
+from sb3_mrm.zoo.launcher import import_packages
+from sb3_mrm.zoo.yaml_files import read_yaml
+
+BUFFER_ARMS = {
+    "uniform": {"replay_buffer_class": None},
+    "prioritized": {"replay_buffer_class": "PrioritizedReplayBuffer"},
+    "partitioned": {"replay_buffer_class": "PartitionedReplayBuffer"},
+}
+
+
+def read_study(
+    study: str | None, flags: dict[str, Any], only: list[str] | None, device: str
+) -> tuple[Plan, dict[str, Run]]:
+    """Check a whole study, building each arm's model once.
+
+    :param study: a file, the name of an installed study, or ``None`` to compare the three buffers
+    :param flags: keys of a study file, given on the command line
+    :param only: the arms to keep
+    :param device: PyTorch's name for it
+    """
+    entries, folder = Entries(Place("the command line")), Path()
+    if study is not None:
+        path = _find(study)
+        typed, place = read_yaml(path)
+        folder = path.parent
+        entries = Entries(place).with_entries(typed, place, folder)
+        entries.values.setdefault("name", path.stem)
+    entries = entries.with_flags(flags)
+    packages = import_gym_packages(entries)
+
+    listed = entries.at("arms").mapping(entries.values.get("arms", BUFFER_ARMS))
+    if not 0 < len(listed) <= limits.ARMS:
+        raise entries.at("arms").error(f"a study has 1 to {limits.ARMS} arms, not {len(listed)}.")
+    kept = [Place("--arms").choose(name, listed, "arm") for name in only or listed]
+    blocks, seeds, places = {}, {}, {}
+    for name in filter(kept.__contains__, listed):
+        places[name] = place = entries.at("arms") / name
+        _check_name(name, place)
+        typed = place.mapping(listed[name])
+        own = {key: value for key, value in typed.items() if str(key).lower() in ARM_KEYS}
+        arm = entries.with_entries(own, place, folder).with_flags({"seeds": flags.get("seeds")})
+        overrides = {key: value for key, value in typed.items() if key not in own}
+        blocks[name] = _overridden(base_block(arm), overrides, place)
+        first = entries.count("first_seed", 0, limits.SEED, low=0)
+        seeds[name] = list(range(first, first + arm.count("seeds", 5, limits.SEEDS)))
+    if (total := sum(map(len, seeds.values()))) > limits.RUNS:
+        raise entries.at("seeds").error(f"a study has at most {limits.RUNS:,} runs, not {total:,}.")
+
+    protocol = read_protocol(entries, next(iter(blocks.values())))
+    baseline = entries.choice("baseline", next(iter(listed)), listed, "arm")
+    gif = entries.values.get("gif") or None
+    gif = list(blocks)[-1] if gif is True else gif and entries.choice("gif", "", listed, "arm")
+    plan = read_plan(entries, protocol, baseline if baseline in blocks else next(iter(blocks)), gif)
+    runs = {}
+    for name, block in blocks.items():
+        run = Run(block, protocol, packages, device, film=name == gif)
+        runs[name], _ = run.checked(places[name])
+        plan.arms.append(describe_arm(name, runs[name], seeds[name], entries))
+    return plan, runs
+
+
+def import_gym_packages(entries: Entries) -> list[str]:
+    typed = entries.values.get("gym_packages") or []
+    packages = [str(name) for name in typed] if isinstance(typed, list) else [str(typed)]
+    import_packages(packages, entries.at("gym_packages"))
+    return packages
+
+
+def base_block(entries: Entries) -> Block:
+    """The Zoo block for the entries' algorithm and env, with the study's ``hyperparams`` laid over it."""
+    if entries.values.get("env") is None:
+        raise entries.place.error("name an env, with the key 'env' in a study file or with --env.")
+    env = known_env(entries.values["env"], entries.at("env"))
+    algo = known_algo(entries.values.get("algo") or _algo_for(env, entries.at("env")), entries.at("algo"))
+    conf = entries.values.get("conf")
+    from_nothing = "conf" in entries.values and str(conf).lower() == "none"
+    block = Block(algo, env) if from_nothing else find_block(algo, env, conf and str(conf))
+    return _overridden(block, entries.values.get("hyperparams"), entries.at("hyperparams"))
+
+
+def read_protocol(entries: Entries, block: Block) -> Protocol:
+    steps, episodes = (entries.count(unit, 0, limits.BUDGET) for unit in ("steps", "episodes"))
+    if steps and episodes:
+        raise entries.at("episodes").error("give the budget in steps or in episodes, not both.")
+    budget = episodes or steps or block.values.get("n_timesteps")
+    if not budget:
+        raise entries.place.error("give a budget, in 'steps' or 'episodes'.")
+    starts = _starts(entries.values.get("eval_starts"), entries.at("eval_starts"))
+    protocol = Protocol(
+        budget,
+        "episodes" if episodes else "steps",
+        entries.count("eval_episodes", len(starts) or Protocol.eval_episodes, limits.EVAL_EPISODES),
+        entries.count("eval_every", 0, limits.BUDGET, low=0),
+        entries.count("curve_episodes", len(starts) or Protocol.curve_episodes, limits.EVAL_EPISODES),
+        starts,
+        entries.count("eval_max_steps", Protocol.eval_max_steps, limits.BUDGET),
+    )
+    if protocol.eval_every and budget > protocol.eval_every * limits.EVALUATIONS:
+        raise entries.at("eval_every").error(f"a run has at most {limits.EVALUATIONS:,} evaluations.")
+    if "curve_episodes" in entries.values and not protocol.eval_every:
+        raise entries.at("curve_episodes").error("set 'eval_every' too, or nothing is evaluated on the way.")
+    return protocol
+
+
+def read_plan(entries: Entries, protocol: Protocol, baseline: str, gif: str | None = None) -> Plan:
+    """A plan that has no arms yet."""
+    references = {}
+    for name, typed in entries.at("references").mapping(entries.values.get("references")).items():
+        place = entries.at("references") / name
+        _check_name(str(name), place)
+        references[str(name)] = {
+            (place / key).choose(key, METRICS, "metric"): as_number(value, place / key)
+            for key, value in (typed if isinstance(typed, dict) else {"final_return": typed}).items()
+        }
+    return Plan(
+        str(entries.values.get("name") or entries.values["env"]),
+        protocol,
+        [],
+        baseline,
+        entries.choice("metric", Plan.metric, METRICS, "metric"),
+        entries.count("window", Plan.window, limits.BUDGET),
+        entries.number("success_return") is None,
+        references,
+        gif,
+    )
+
+
+def describe_arm(name: str, run: Run, seeds: list[int], entries: Entries) -> Arm:
+    block = run.block
+    success_return = entries.number("success_return", gym.spec(block.env).reward_threshold)
+    threshold = entries.number("threshold", success_return)
+    if threshold is None and str(entries.values.get("metric")).lower().endswith("_to_threshold"):
+        raise entries.at("metric").error(f"{block.env} has no reward threshold; set 'threshold'.")
+    settings = as_plain(run.settings)
+    return Arm(name, block.algo, block.env, settings, seeds, run.fingerprint, threshold, success_return)
+
+
+def _find(study: str) -> Path:
+    if Path(study).is_file() or Path(study).suffix or len(Path(study).parts) > 1:
+        return Path(study)
+    installed = {path.stem: path for path in sorted((OUR_YAMLS / "studies").glob("*.yml"))}
+    return installed[Place("NAME|FILE").choose(study, installed, "study")]
+
+
+def _algo_for(env: str, place: Place) -> str:
+    try:
+        with gym.make(env) as made:
+            actions = made.action_space
+    except Exception as error:
+        raise place.error(f"cannot make {env} to choose an algorithm ({error}); name one.") from error
+    return "mrm_dqn" if isinstance(actions, gym.spaces.Discrete) else "sac"
+
+
+def _overridden(block: Block, overrides: Any, place: Place) -> Block:
+    new = block.override(overrides, place)
+    if new.places.get("n_timesteps") is not block.places.get("n_timesteps"):
+        raise new.places["n_timesteps"].error("all arms share one budget; set 'steps' at the top instead.")
+    return new
+
+
+def _starts(typed: Any, place: Place) -> list[dict[str, Any]]:
+    """Every combination of the values listed for each option of ``reset``."""
+    options = {key: each if isinstance(each, list) else [each] for key, each in place.mapping(typed).items()}
+    if not 0 < math.prod(map(len, options.values())) <= limits.EVAL_EPISODES:
+        raise place.error(f"the lists must give 1 to {limits.EVAL_EPISODES:,} combinations.")
+    return [dict(zip(options, values, strict=True)) for values in product(*options.values()) if values]
+
+
+def _check_name(name: str, place: Place) -> None:
+    if not 0 < len(name.strip()) <= limits.NAME_LENGTH or any(ord(letter) < 32 for letter in name):
+        raise place.error(f"a name is one line of 1 to {limits.NAME_LENGTH} characters.")

@@ -1,0 +1,120 @@
+"""The tables and the verdict, as plain text that the terminal and the report both show."""
+
+import csv
+import io
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sb3_mrm.study.measures import METRICS
+from sb3_mrm.study.results import ArmResults, Results
+from sb3_mrm.study.statistics import FEWEST_RUNS, compare, summarise
+
+_OVERVIEW = ("successes", "final_return", "final_success_rate", "auc")
+
+
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def figure(value: float | None) -> str:
+    """A number to three or four digits."""
+    if value is None or math.isnan(value):
+        return "-"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def overview(results: Results, metrics: Iterable[str] = _OVERVIEW) -> Table:
+    """Each arm's mean and SD, and the references."""
+    scores = {metric: results.scores(metric) for metric in dict.fromkeys([*metrics, results.plan.metric])}
+    scores = {metric: by_arm for metric, by_arm in scores.items() if by_arm}
+
+    def cell(values: np.ndarray | None) -> str:
+        if values is None:
+            return "-"
+        return figure(values.mean()) + (f" ± {figure(values.std(ddof=1))}" if len(values) > 1 else "")
+
+    rows = [
+        [one.arm.name, str(len(one.rows)), *(cell(by_arm.get(one.arm.name)) for by_arm in scores.values())]
+        for one in results.arms
+    ]
+    for name, known in results.plan.references.items():
+        rows.append([name, "ref.", *(figure(known.get(metric)) for metric in scores)])
+    return Table(
+        "Mean ± SD over the runs", ["arm", "runs", *(name.replace("_", " ") for name in scores)], rows
+    )
+
+
+def statistics(results: Results, metric: str) -> Table:
+    meaning, sign = METRICS[metric]
+    scores = results.scores(metric)
+    comparisons = compare(scores, results.plan.baseline, sign)
+    rows = []
+    for name, values in scores.items():
+        one, against = summarise(values), comparisons.get(name)
+        plain = map(figure, (one.mean, one.maximum, one.minimum, one.sd, one.cv, one.iqm))
+        interval = " to ".join(map(figure, one.interval)) if one.runs > 1 else "-"
+        tests = [figure(against.p_better), figure(against.improvement)] if against else ["", ""]
+        rows.append([name, str(one.runs), *plain, interval, *tests])
+    header = ["arm", "runs", "mean", "maximum", "minimum", "SD", "CV", "IQM", "95% interval of the IQM"]
+    return Table(
+        f"{meaning} ({metric})", [*header, "p, one-sided t-test", "probability of improvement"], rows
+    )
+
+
+def partitions(results: ArmResults) -> Table:
+    """The buffer's partitions at the end of training."""
+    shares = {"quota": "quota", "sampled_share": "sampled"}
+    counts = ("stored", "capacity", "arrivals", "age")
+    rows = []
+    for label in results.partitions[0]:
+        means = {
+            key: np.array([run[label][key] for run in results.partitions], float).mean()
+            for key in (*shares, *counts)
+        }
+        whole = (figure(means[key].round()) for key in counts)
+        rows.append([label, *(f"{means[key]:.1%}" for key in shares), *whole])
+    title = f"Partitions of {results.arm.name}, mean over the runs"
+    return Table(title, ["partition", *shares.values(), *counts], rows)
+
+
+def verdict(results: Results) -> list[str]:
+    """A sentence for each arm against the baseline, and for each pair of rivals."""
+    plan, sentences = results.plan, []
+    scores = results.scores(plan.metric)
+    for baseline, names in [(plan.baseline, list(scores)), *((b, [a]) for a, b in plan.rivals.items())]:
+        for name, comparison in compare(scores, baseline, METRICS[plan.metric][1]).items():
+            ours, theirs = scores[name], scores[baseline]
+            finding = {1: "better", -1: "worse", 0: "no clear difference"}[comparison.outcome]
+            detail = f"{figure(ours.mean())} against {figure(theirs.mean())}"
+            if min(len(ours), len(theirs)) < FEWEST_RUNS:
+                detail += f"; a test needs {FEWEST_RUNS} runs of each"
+            if name in names:
+                sentences.append(f"{name} against {baseline}: {finding} in {plan.metric} ({detail}).")
+    return sentences or [f"No verdict: it needs {plan.metric} from {plan.baseline} and from another arm."]
+
+
+def as_csv(header: list[str], rows: Iterable[Iterable[Any]]) -> str:
+    """NaN becomes an empty cell, and text that a spreadsheet would run as a formula gets a quote."""
+
+    def cell(value: Any) -> Any:
+        if isinstance(value, str):
+            return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
+        return "" if value is None or math.isnan(value) else f"{value:.12g}"
+
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(cell, row) for row in [header, *rows])
+    return text.getvalue()
+
+
+def runs_csv(results: Results) -> str:
+    rows = [
+        {"arm": one.arm.name, **row, "algo": one.arm.algo, "env": one.arm.env}
+        for one in results.arms
+        for row in one.rows
+    ]
+    return as_csv(list(rows[0]) if rows else ["arm", "seed"], (row.values() for row in rows))

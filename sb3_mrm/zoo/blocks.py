@@ -1,0 +1,221 @@
+"""Zoo blocks, the settings of one algorithm on one env: finding, overriding and checking them."""
+
+import inspect
+import runpy
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any, get_args
+
+import gymnasium as gym
+import rl_zoo3
+from rl_zoo3 import exp_manager
+
+import sb3_mrm
+from sb3_mrm import hyperparams
+from sb3_mrm.zoo import register_algorithms
+from sb3_mrm.zoo.errors import Place
+from sb3_mrm.zoo.yaml_files import read_yaml
+
+OUR_YAMLS = Path(hyperparams.__file__).parent
+_ZOO_YAMLS = Path(rl_zoo3.__file__).parent / "hyperparams"
+_DQN_FAMILY = ("dqn", "mrm_dqn", "qmix_dqn")
+
+# Keys that the Zoo reads itself, with their types, and arguments that it alone may pass.
+_ZOO_KEYS: dict[str, Any] = {
+    **dict.fromkeys(["n_timesteps", "n_envs", "frame_stack"], int),
+    **dict.fromkeys(["normalize", "env_wrapper", "vec_env_wrapper", "env_kwargs", "monitor_kwargs"]),
+    **dict.fromkeys(["callback", "noise_type"]),
+    "noise_std": float,
+}
+_SET_BY_ZOO = {"env", "seed", "verbose", "device", "tensorboard_log", "_init_setup_model"}
+_SET_BY_MODEL = {"buffer_size", "observation_space", "action_space", "device", "n_envs", "env"}
+
+
+@dataclass(frozen=True)
+class Block:
+    """Settings in the Zoo's own form. Start from ``find_block``, or from an empty one.
+
+    :param algo: the Zoo's name of the algorithm
+    :param env: the env's id
+    :param values: the settings, with the strings that the Zoo evaluates left as strings
+    :param places: where each was typed
+    """
+
+    algo: str
+    env: str
+    values: dict[str, Any] = field(default_factory=dict)
+    places: dict[str, Place] = field(default_factory=dict, compare=False, repr=False)
+
+    def place_of(self, key: str) -> Place:
+        return self.places.get(key, Place(f"{self.algo} on {self.env}") / key)
+
+    @property
+    def buffer_class(self) -> Any:
+        return self.evaluated("replay_buffer_class")
+
+    @property
+    def buffer_kwargs(self) -> dict[str, Any]:
+        return self.place_of("replay_buffer_kwargs").mapping(self.evaluated("replay_buffer_kwargs"))
+
+    @property
+    def is_partitioned(self) -> bool:
+        """Whether the buffer takes a rule and quotas."""
+        return "quotas" in parameters(self.buffer_class) and not self.is_prioritized
+
+    @property
+    def is_prioritized(self) -> bool:
+        return sb3_mrm.PrioritizedReplayBuffer in getattr(self.buffer_class, "__mro__", ())
+
+    def override(self, changes: Any, place: Place) -> "Block":
+        """A block with ``changes`` checked and laid over this one, each key replacing the old value."""
+        types = parameters(rl_zoo3.ALGOS[self.algo], without=_SET_BY_ZOO) | _ZOO_KEYS
+        new, places = _checked(changes, types, place, f"setting of {self.algo}")
+        if isinstance(name := new.get("replay_buffer_class"), str):
+            new["replay_buffer_class"] = _class_expression(name, places["replay_buffer_class"])
+        block = replace(self, values=self.values | new, places=self.places | places)
+
+        if "replay_buffer_kwargs" in new:
+            block._adopt_buffer_kwargs(new)
+        elif block.buffer_class is not self.buffer_class:
+            block.values.pop("replay_buffer_kwargs", None)  # they were written for the other class
+        return block
+
+    def with_buffer_kwargs(self, **changes: Any) -> "Block":
+        """A block whose buffer takes ``changes`` beside its other arguments."""
+        old = self.values.get("replay_buffer_kwargs") or {}
+        new = f"dict({old}, **{changes!r})" if isinstance(old, str) else old | changes
+        return replace(self, values=self.values | {"replay_buffer_kwargs": new})
+
+    def _adopt_buffer_kwargs(self, new: dict[str, Any]) -> None:
+        """Check new buffer arguments. Their ``n_steps`` and ``gamma`` become the model's too."""
+        place = self.places["replay_buffer_kwargs"]
+        cls = self.buffer_class
+        if cls is None:
+            if self.buffer_kwargs.keys() & {"rule", "quotas", "capacities", "alpha", "bias_correction"}:
+                raise place.error("these need 'replay_buffer_class: PartitionedReplayBuffer' beside them.")
+            return
+        types = parameters(cls, without=_SET_BY_MODEL)
+        kwargs, _ = _checked(self.buffer_kwargs, types, place, f"argument of {cls.__name__}")
+        if not isinstance(new["replay_buffer_kwargs"], str):
+            self.values["replay_buffer_kwargs"] = kwargs
+        for key in kwargs.keys() & {"n_steps", "gamma"}:
+            if new.get(key, kwargs[key]) != kwargs[key]:
+                raise (place / key).error(f"{kwargs[key]} differs from the model's {new[key]}; keep one.")
+            self.values[key] = kwargs[key]
+
+    def evaluated(self, key: str) -> Any:
+        """The value of a key whose strings the Zoo evaluates as Python."""
+        value = self.values.get(key)
+        try:
+            return eval(value, vars(exp_manager)) if isinstance(value, str) else value
+        except Exception as error:
+            raise self.place_of(key).error(f"cannot evaluate {value!r}: {error}.") from error
+
+
+def parameters(cls: type | None, without: Iterable[str] = ()) -> dict[str, Any]:
+    """The annotation of each argument of a class, following ``**kwargs`` to its base classes."""
+    found: dict[str, Any] = {}
+    for base in getattr(cls, "__mro__", ())[:-1]:
+        if "__init__" in vars(base):
+            _, *own = inspect.signature(vars(base)["__init__"]).parameters.values()
+            named = [one for one in own if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+            found = {one.name: one.annotation for one in named} | found
+            if all(one.kind != one.VAR_KEYWORD for one in own):
+                break
+    return {name: annotation for name, annotation in found.items() if name not in without}
+
+
+def known_algo(name: Any, place: Place) -> str:
+    register_algorithms()
+    return place.choose(name, rl_zoo3.ALGOS, "algorithm")
+
+
+def known_env(name: Any, place: Place) -> str:
+    return place.choose(name, gym.registry, "env")
+
+
+def find_block(algo: str, env: str, conf: str | None = None) -> Block:
+    """The block for ``env`` in the file or module ``conf``, or else the best one that is installed."""
+    if conf is not None:
+        blocks, place = _read_blocks(conf)
+        key = _listed(env, blocks) or ("default" if "default" in blocks else None)
+        if key is None:
+            key = place.choose(env, map(str, blocks), "block (there is no 'default' block either) for")
+        return Block(algo, env).override(blocks[key], place / key)
+
+    ours, our_place = _read_installed(OUR_YAMLS, algo)
+    if key := _listed(env, ours):
+        return Block(algo, env).override(ours[key], our_place / key)
+    zoos, zoo_place = _read_installed(_ZOO_YAMLS, "dqn" if algo in _DQN_FAMILY else algo)
+    if key := _listed(env, zoos):
+        buffer = {k: v for k, v in ours.get("default", {}).items() if k.startswith("replay_buffer")}
+        return Block(algo, env).override(zoos[key] | buffer, zoo_place / key)
+    blocks, place = (ours, our_place) if "default" in ours else (zoos, zoo_place)
+    # Without a policy, the manager picks the one that suits the observations.
+    default = {k: v for k, v in blocks.get("default", {}).items() if k != "policy"}
+    return Block(algo, env).override(default, place / "default")
+
+
+def _listed(env: str, blocks: dict[Any, Any]) -> str | None:
+    names = [env.casefold(), *(["atari"] if exp_manager.ExperimentManager.is_atari(env) else [])]
+    return next((key for name in names for key in blocks if str(key).casefold() == name), None)
+
+
+def _read_installed(folder: Path, algo: str) -> tuple[dict[Any, Any], Place]:
+    path = folder / f"{algo}.yml"
+    return read_yaml(path) if path.exists() else ({}, Place(str(path)))
+
+
+def _read_blocks(conf: str) -> tuple[dict[Any, Any], Place]:
+    if conf.lower().endswith((".yml", ".yaml")):
+        return read_yaml(Path(conf))
+    try:
+        names = runpy.run_path(conf) if conf.endswith(".py") else vars(import_module(conf))
+        return names["hyperparams"], Place(conf)
+    except (OSError, ImportError, KeyError, TypeError) as error:
+        message = f"expected a .yml file, or a Python file or module that defines hyperparams ({error})."
+        raise Place(conf).error(message) from error
+
+
+def _class_expression(name: str, place: Place) -> str:
+    """Spell a class's bare or dotted name as the stock Zoo can evaluate it."""
+    if name.isidentifier() and name != "None":
+        ours = [name for name in sb3_mrm.__all__ if name.endswith("Buffer")]
+        name = place.choose(name, [*ours, "HerReplayBuffer"], "buffer class")
+        name = f"sb3_mrm.{name}" if name in ours else name
+    dotted = "." in name and all(part.isidentifier() for part in name.split("."))
+    return f"get_class_by_name({name!r})" if dotted else name
+
+
+def _checked(
+    entries: Any, types: dict[str, Any], place: Place, kind: str
+) -> tuple[dict[str, Any], dict[str, Place]]:
+    values, places = {}, {}
+    for typed, value in place.mapping(entries).items():
+        key = (place / typed).choose(typed, types, kind)
+        if key in values:
+            raise (place / typed).error("this key is given twice; remove one.")
+        values[key], places[key] = _as_declared(value, types[key], place / typed), place / typed
+    return values, places
+
+
+def _as_declared(value: Any, annotation: Any, place: Place) -> Any:
+    """Turn ``1e5`` into the integer that an argument wants, and refuse text where it wants a number."""
+    types = get_args(annotation) or (annotation,)
+    if bool in types and str not in types and isinstance(value, str):
+        raise place.error(f"expected true or false, without quotes, not {value!r}.")
+    if not isinstance(value, str | float) or not (int in types or float in types):
+        return value
+    try:
+        number = float(value)
+    except ValueError:
+        if str in types or str(value).startswith("lin_"):
+            return value
+        raise place.error(f"expected a number such as 1000, 0.5 or 1e-4, not {value!r}.") from None
+    if float in types:
+        return number
+    if not number.is_integer():
+        raise place.error(f"expected a whole number, not {value!r}.")
+    return int(number)

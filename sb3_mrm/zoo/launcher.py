@@ -1,0 +1,63 @@
+"""Runs the Zoo's own ``train``, ``enjoy`` and ``record_video`` scripts."""
+
+import argparse
+import runpy
+import sys
+import traceback
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import partial
+from importlib import import_module
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from sb3_mrm.extras import require
+from sb3_mrm.zoo import ALGORITHM_CLASSES, register
+from sb3_mrm.zoo.errors import Place
+
+
+def import_packages(names: Iterable[str], place: Place) -> None:
+    """Import the modules that register a user's envs."""
+    for name in names:
+        try:
+            import_module(name)
+        except (ImportError, TypeError) as error:
+            raise place.error(
+                f"cannot import {name!r}: {error}. Name a module that is installed or in the current "
+                "folder, without '.py'."
+            ) from error
+
+
+def launch(script: str, arguments: list[str]) -> None:
+    """Run ``rl_zoo3.<script>`` with these command-line arguments."""
+    zoo = require("rl_zoo3", "zoo")
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(sys, "argv", [f"sb3-mrm {script}", *arguments]))
+        register()
+        from sb3_mrm.zoo.blocks import known_algo, known_env
+
+        parser = argparse.ArgumentParser("sb3-mrm", add_help=False, allow_abbrev=False)
+        parser.add_argument("--algo", default="ppo")
+        parser.add_argument("--env", default="CartPole-v1")
+        parser.add_argument("--gym-packages", nargs="+", default=[])
+        ours, others = parser.parse_known_args(sys.argv[1:])
+        import_packages(ours.gym_packages, Place("--gym-packages"))
+        algo, env = known_algo(ours.algo, Place("--algo")), known_env(ours.env, Place("--env"))
+        sys.argv[1:] = ["--algo", algo, "--env", env, *others]
+
+        if script == "train":
+            sys.argv += ["--gym-packages", *ours.gym_packages] if ours.gym_packages else []
+        else:
+            # The Zoo's default folder is not where it trains, and makes it download from a hub.
+            sys.argv[1:1] = ["--folder", "logs"]
+            if algo in ALGORITHM_CLASSES:  # it spares the buffer only for algorithms that it knows
+                loader = SimpleNamespace(load=partial(zoo.ALGOS[algo].load, buffer_size=1))
+                stack.enter_context(patch.dict(zoo.ALGOS, {algo: loader}))
+        if script == "record_video":
+            require("moviepy", "render")
+        try:
+            runpy.run_module(f"rl_zoo3.{script}", run_name="__main__")
+        except (AssertionError, ValueError) as error:
+            if traceback.extract_tb(error.__traceback__)[-1].name != "get_model_path":
+                raise
+            raise Place("--folder").error(f"{error}. Pass the folder that train logged to.") from error

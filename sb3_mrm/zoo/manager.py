@@ -1,0 +1,136 @@
+"""Builds envs and models from a block, through the Zoo's own experiment manager."""
+
+import argparse
+import inspect
+import io
+from collections import OrderedDict
+from contextlib import redirect_stdout
+from copy import deepcopy
+from typing import Any
+
+from gymnasium import spaces
+from rl_zoo3 import ALGOS
+from rl_zoo3.exp_manager import ExperimentManager
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_mrm.rules import resolve_partitions
+from sb3_mrm.zoo import ALGORITHM_CLASSES, register_algorithms
+from sb3_mrm.zoo.blocks import Block, parameters
+
+# Training envs are seeded with the run's seed plus their index, far below this.
+EVALUATION_SEEDS = 2**31
+_SMALLEST_CNN_IMAGE = 36
+_OWN_LOSS = ("qrdqn", "tqc")
+
+
+class BlockManager(ExperimentManager):
+    """What ``train``, ``study`` and ``tune`` share, so that a setting means the same in each."""
+
+    block: Block
+    partitions: Any = None  # the labels, quotas and capacities, if the buffer takes a rule
+
+    def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        values: dict[str, Any] = {"n_timesteps": self.n_timesteps} | self.block.values
+        if "env_kwargs" in values and self._eval_env_kwargs_args is None:
+            self.eval_env_kwargs = values["env_kwargs"]
+        return deepcopy(values), OrderedDict(sorted(values.items()))
+
+    def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
+        env = super().create_envs(n_envs, eval_env, no_log)
+        if eval_env:
+            env.seed((self.seed + EVALUATION_SEEDS) % 2**32)
+        return env
+
+    def _preprocess_action_noise(
+        self, hyperparams: dict[str, Any], saved_hyperparams: dict[str, Any], env: VecEnv
+    ) -> dict[str, Any]:
+        # This is the Zoo's last step before the model, and the first that knows the spaces.
+        hyperparams = super()._preprocess_action_noise(hyperparams, saved_hyperparams, env)
+        policy = hyperparams.get("policy") or self._policy_for(env.observation_space)
+        if isinstance(policy, str):
+            policy = self.block.place_of("policy").choose(policy, ALGOS[self.algo].policy_aliases, "policy")
+        self._check_buffer(env)
+        return self.in_step_with_buffer(hyperparams | {"policy": policy})
+
+    def in_step_with_buffer(self, hyperparams: dict[str, Any]) -> dict[str, Any]:
+        """Give the buffer the model's ``n_steps`` and ``gamma``, which stock algorithms do not."""
+        if "n_steps" not in parameters(self.block.buffer_class):
+            return hyperparams
+        hyperparams = dict(hyperparams)
+        kwargs = hyperparams.get("replay_buffer_kwargs") or {}
+        kwargs = {key: value for key, value in kwargs.items() if key not in ("n_steps", "gamma")}
+        if self.algo not in ALGORITHM_CLASSES:
+            default_gamma = inspect.signature(ALGOS[self.algo]).parameters["gamma"].default
+            kwargs["gamma"] = hyperparams.get("gamma", default_gamma)
+            if "n_steps" in hyperparams:  # moved, or SB3 warns that it is ignored
+                kwargs["n_steps"] = hyperparams.pop("n_steps")
+        return hyperparams | {"replay_buffer_kwargs": kwargs}
+
+    def _policy_for(self, space: spaces.Space) -> str:
+        kind = "Mlp"
+        if isinstance(space, spaces.Dict):
+            kind = "MultiInput"
+        elif is_image_space(space) and min((space.shape or ())[1:]) >= _SMALLEST_CNN_IMAGE:
+            kind = "Cnn"
+        aliases = ALGOS[self.algo].policy_aliases
+        return next((alias for alias in aliases if alias.startswith(kind)), f"{kind}Policy")
+
+    def _check_buffer(self, env: VecEnv) -> None:
+        kwargs, place = self.block.buffer_kwargs, self.block.place_of("replay_buffer_kwargs")
+        if self.normalize and self.frame_stack and "buffer_size" in parameters(ALGOS[self.algo]):
+            raise self.block.place_of("frame_stack").error(
+                "with 'normalize', SB3 would store single frames in the buffer. Stack them first, with "
+                "'env_wrapper: [gymnasium.wrappers.FrameStackObservation: {stack_size: 4}]'."
+            )
+        weighted = kwargs.get("alpha", self.block.is_prioritized) or kwargs.get("bias_correction")
+        if weighted and self.algo in _OWN_LOSS:
+            raise self.block.place_of("replay_buffer_class").error(
+                f"{self.algo} has its own loss, and cannot use priorities or bias_correction."
+            )
+        if self.block.is_partitioned:
+            given = kwargs.get("rule", "auto"), kwargs.get("quotas"), kwargs.get("capacities")
+            try:
+                self.partitions = resolve_partitions(*given, env.observation_space, env.action_space)
+            except (ValueError, TypeError) as error:
+                raise place.error(str(error)) from error
+
+
+class ModelBuilder(BlockManager):
+    """Builds a block's model without printing or writing anything.
+
+    :param block: the settings
+    :param seed: of the model and its envs
+    :param device: PyTorch's name for it
+    """
+
+    def __init__(self, block: Block, seed: int, device: str) -> None:
+        register_algorithms()
+        super().__init__(
+            argparse.Namespace(), block.algo, block.env, "", eval_freq=0, seed=seed, verbose=0, device=device
+        )
+        self.block = block
+
+    def build(self) -> BaseAlgorithm:
+        with redirect_stdout(io.StringIO()):
+            built = self.setup_experiment()
+        assert built is not None
+        model = built[0]
+        model.set_logger(Logger(None, []))
+        return model
+
+    def evaluation_env(self, n_envs: int, **env_kwargs: Any) -> VecEnv:
+        """Envs wrapped like the training envs, with rewards left as they are."""
+        self.eval_env_kwargs = self.env_kwargs | env_kwargs
+        return self.create_envs(n_envs, eval_env=True)
+
+    def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
+        return super().create_envs(n_envs, eval_env, no_log=True)
+
+    def create_log_folder(self) -> None:
+        pass
+
+    def _save_config(self, saved_hyperparams: dict[str, Any]) -> None:
+        pass

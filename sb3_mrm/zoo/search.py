@@ -1,0 +1,80 @@
+"""Optuna's side of a search for quotas: the space, and storage that recovers dead workers' trials."""
+
+import math
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import optuna
+from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
+
+from sb3_mrm.extras import require
+from sb3_mrm.zoo.errors import Place
+
+Label = TypeVar("Label")
+HEARTBEAT_SECONDS = 20
+_LOWEST, _HIGHEST = 0.001, 0.999
+
+
+def suggest_quotas(
+    trial: optuna.trial.BaseTrial, labels: Iterable[Label], name: str = "quota"
+) -> dict[Label, float]:
+    """Suggest shares that sum to 1. Under random sampling, every mix is about equally likely.
+
+    :param trial: a running trial, or a finished one such as ``study.best_trial`` to get its shares back
+    :param labels: the rule's labels
+    :param name: starts each parameter's name; use another to search capacities as well
+    """
+    # Normalised exponential variates are uniform on the simplex.
+    weights = {
+        label: -math.log1p(-trial.suggest_float(f"{name}/{label}", _LOWEST, _HIGHEST)) for label in labels
+    }
+    total = sum(weights.values())
+    return {label: float(f"{weight / total:.4g}") for label, weight in weights.items()}
+
+
+def quota_params(quotas: Mapping[Any, float], name: str = "quota") -> dict[str, float]:
+    """The parameters, for ``study.enqueue_trial``, at which ``suggest_quotas`` gives these quotas."""
+    scale = 2 / max(quotas.values())
+    return {f"{name}/{label}": max(-math.expm1(-scale * share), _LOWEST) for label, share in quotas.items()}
+
+
+def requeue(study: optuna.Study, trial: optuna.trial.FrozenTrial) -> None:
+    """Queue an unfinished trial to be run again."""
+    study.enqueue_trial(trial.system_attrs.get("fixed_params", {}) | trial.params, trial.user_attrs)
+
+
+def open_journal(path: Path) -> optuna.storages.JournalStorage:
+    """Open a journal file that no other process is using, mending what a kill or a full disk left."""
+    Path(f"{path}.lock").unlink(missing_ok=True)
+    with path.open("a+b") as file:
+        file.seek(0)
+        file.truncate(file.read().rfind(b"\n") + 1)
+    return optuna.storages.JournalStorage(JournalFileBackend(str(path), JournalFileOpenLock(str(path))))
+
+
+def open_database(url: str, heartbeat: int = HEARTBEAT_SECONDS) -> optuna.storages.RDBStorage:
+    """Open a database in which a trial is queued again once it has missed three heartbeats."""
+    if url.startswith(("postgresql://", "postgres://")):
+        require("psycopg", "cluster")
+        url = "postgresql+psycopg://" + url.partition("://")[2]
+    errors = require("sqlalchemy.exc", "zoo")
+    warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
+
+    def connect() -> optuna.storages.RDBStorage:
+        return optuna.storages.RDBStorage(
+            url,
+            {"pool_pre_ping": True},
+            heartbeat_interval=heartbeat,
+            grace_period=3 * heartbeat,
+            heartbeat_stale_trial_callback=requeue,
+        )
+
+    try:
+        try:
+            return connect()
+        except (errors.IntegrityError, errors.ProgrammingError):
+            return connect()  # another machine was creating the tables at the same moment
+    except (errors.SQLAlchemyError, ImportError, ValueError) as error:
+        raise Place("--storage").error(f"cannot open {url}: {getattr(error, 'orig', error)}") from error

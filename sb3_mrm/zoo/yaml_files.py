@@ -1,0 +1,82 @@
+"""Reads YAML as people type it, and remembers the line of every key."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sb3_mrm.zoo.errors import Place
+
+MAX_BYTES = 1_000_000
+MAX_VALUES = 200_000
+_TAG = "tag:yaml.org,2002:"
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.1, which PyYAML follows, reads ``1e5`` as text and ``010`` as eight."""
+
+    def construct_yaml_float(self, node: yaml.ScalarNode) -> float:
+        number = super().construct_yaml_float(node)
+        return int(number) if "e" in node.value.lower() and number.is_integer() else number
+
+    def construct_yaml_int(self, node: yaml.ScalarNode) -> int:
+        return int(node.value) if node.value.isdecimal() else super().construct_yaml_int(node)
+
+
+_Loader.add_implicit_resolver(
+    _TAG + "float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+_Loader.add_constructor(_TAG + "float", _Loader.construct_yaml_float)
+_Loader.add_constructor(_TAG + "int", _Loader.construct_yaml_int)
+
+
+def read_yaml(path: Path) -> tuple[dict[Any, Any], Place]:
+    """The mapping in a YAML file, and the place from which errors can point into it."""
+    place = Place(str(path))
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise place.error(f"cannot read this file: {error.strerror}.") from error
+    if len(content) > MAX_BYTES:
+        raise place.error(f"a settings file may hold at most {MAX_BYTES:,} bytes.")
+    try:
+        loader = _Loader(content)
+        root = loader.get_single_node()
+        if root is None:
+            raise place.error("the file is empty.")
+        for count, _ in enumerate(_note_lines(root, place)):
+            if count > MAX_VALUES:
+                raise place.error(f"with its aliases expanded, the file has over {MAX_VALUES:,} values.")
+        return place.mapping(loader.construct_document(root)), place
+    except yaml.reader.ReaderError as error:
+        raise place.error(f"{error.reason} at byte {error.position}. Save the file as UTF-8.") from error
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        raise Place(f"{path}{line}").error(f"this is not valid YAML: {problem}.") from error
+    except RecursionError as error:
+        raise place.error("values are nested too deeply, or an alias contains itself.") from error
+
+
+def _note_lines(node: yaml.Node, place: Place) -> Iterator[None]:
+    """Fill ``place.lines`` and refuse repeated keys, yielding once per value."""
+    yield
+    if isinstance(node, yaml.SequenceNode):
+        for index, item in enumerate(node.value):
+            yield from _note_lines(item, place / index)
+    elif isinstance(node, yaml.MappingNode):
+        seen = set()
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise place.error("a key must be a plain name; put it in quotes.")
+            entry = place / key.value
+            entry.lines[entry.keys] = key.start_mark.line + 1
+            if key.value in seen:
+                raise entry.error("this key is given twice; remove one.")
+            seen.add(key.value)
+            if place.keys == ("arms",) and key.tag != _TAG + "merge":
+                key.tag = _TAG + "str"  # an arm may be called "off" or "0.50"
+            yield from _note_lines(value, entry)
