@@ -3,6 +3,20 @@
 from stable_baselines3.dqn.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 
 from sb3_mrm.dqn.dqn import DQN
+from sb3_mrm.dqn.gru_policies import CnnGruPolicy, MlpGruPolicy, MultiInputGruPolicy
+from sb3_mrm.dqn.previous_reward import PreviousReward
 from sb3_mrm.dqn.qmix import QMixDQN
+from sb3_mrm.dqn.recurrent import RecurrentDDQN
 
-__all__ = ["DQN", "CnnPolicy", "MlpPolicy", "MultiInputPolicy", "QMixDQN"]
+__all__ = [
+    "DQN",
+    "CnnGruPolicy",
+    "CnnPolicy",
+    "MlpGruPolicy",
+    "MlpPolicy",
+    "MultiInputGruPolicy",
+    "MultiInputPolicy",
+    "PreviousReward",
+    "QMixDQN",
+    "RecurrentDDQN",
+]

@@ -14,10 +14,12 @@ from stable_baselines3.common.utils import LinearSchedule, get_parameters_by_nam
 from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 from stable_baselines3.her import HerReplayBuffer
 
+from sb3_mrm.checks import real_number, whole_number
 from sb3_mrm.dqn import replay
+from sb3_mrm.dqn.gru_policies import MlpGruPolicy
 from sb3_mrm.dqn.loop import Lesson, TrainingLoop
 from sb3_mrm.dqn.networks import Observation, glorot_init
-from sb3_mrm.dqn.settings import Interval, as_count, as_interval, check_choice
+from sb3_mrm.dqn.settings import Interval, as_interval, check_choice
 from sb3_mrm.dqn.targets import LOSSES, greedy_values, td_loss, td_targets
 
 FORMAT_VERSION = 1
@@ -125,7 +127,7 @@ class DQN(TrainingLoop):
         current = self.replay_buffer
         try:
             super().load_replay_buffer(path, truncate_last_traj)
-            replay.check_replacement(current, self.replay_buffer)
+            replay.check_replacement(current, self.replay_buffer, self.gamma)
         except Exception:
             self.replay_buffer = current
             raise
@@ -138,15 +140,24 @@ class DQN(TrainingLoop):
         self.format_version = FORMAT_VERSION
         if self.action_space.start != 0:  # type: ignore[attr-defined]
             raise ValueError(f"Actions must start at 0, unlike {self.action_space}: shift them in a wrapper")
+        self._check_policy()
         check_choice("loss", self.loss, LOSSES)
         check_choice("weight_init", self.weight_init, ("default", "glorot"))
         check_choice("double_q", self.double_q, (False, True))
         check_choice("compile", self.compile, (False, True))
         for name in ("buffer_size", "batch_size", "n_steps"):
-            setattr(self, name, as_count(name, getattr(self, name)))
+            setattr(self, name, whole_number(name, getattr(self, name), 1))
+        self.learning_starts = whole_number("learning_starts", self.learning_starts, 0)
+        self.gradient_steps = whole_number("gradient_steps", self.gradient_steps, -1)
+        for name in ("gamma", "tau", "exploration_initial_eps", "exploration_final_eps"):
+            setattr(self, name, real_number(name, getattr(self, name), 0, 1))
         for name in ("train_freq", "target_update_interval"):
             setattr(self, name, as_interval(name, getattr(self, name)))
         self._convert_train_freq()
+
+    def _check_policy(self) -> None:
+        if issubclass(self.policy_class, MlpGruPolicy):
+            raise ValueError(f"{self.policy_class.__name__} needs RecurrentDDQN, not {type(self).__name__}")
 
     def _setup_model(self) -> None:
         self._check_settings()
@@ -234,10 +245,7 @@ class DQN(TrainingLoop):
     def _lessons(self, gradient_steps: int, batch_size: int) -> Iterator[Lesson]:
         buffer = self.replay_buffer
         assert buffer is not None
-        # The target network is fixed meanwhile, so it can value several batches in one pass.
-        per_draw = replay.batches_per_draw(buffer, batch_size) if gradient_steps > 1 else 1
-        for done in range(0, gradient_steps, per_draw):
-            batches = min(per_draw, gradient_steps - done)
+        for batches in replay.plan_draws(buffer, gradient_steps, batch_size):
             batch, weights, handles = replay.draw(buffer, batch_size, batches, self._vec_normalize_env)
             discounts = self.gamma if getattr(batch, "discounts", None) is None else batch.discounts
             with th.no_grad():
@@ -245,12 +253,14 @@ class DQN(TrainingLoop):
             shared = (batch.observations, batch.actions.long(), weights)
             if self.double_q:
                 fields = (*shared, batch.rewards, batch.dones, discounts, batch.next_observations, target_q)
-                for observations, actions, row_weights, *outcomes in _split(fields, batches):
-                    yield Lesson(observations, actions, self._double_targets(*outcomes), row_weights, handles)
+                for observations, actions, row_weights, *outcomes in replay.split(fields, batches):
+                    yield Lesson(
+                        (observations, actions, row_weights, self._double_targets(*outcomes)), handles
+                    )
             else:
                 all_targets = td_targets(batch.rewards, batch.dones, discounts, greedy_values(target_q))
-                for observations, actions, row_weights, targets in _split((*shared, all_targets), batches):
-                    yield Lesson(observations, actions, targets, row_weights, handles)
+                for arguments in replay.split((*shared, all_targets), batches):
+                    yield Lesson(arguments, handles)
 
     def _double_targets(
         self,
@@ -265,20 +275,9 @@ class DQN(TrainingLoop):
             online_q = self._online(next_observations)
         return td_targets(rewards, dones, discounts, greedy_values(target_q, online_q))
 
-    def _loss(
-        self, inputs: Any, actions: th.Tensor, targets: th.Tensor, weights: th.Tensor | None
-    ) -> tuple[th.Tensor, th.Tensor]:
-        values = self._online(inputs).gather(-1, actions)
-        return td_loss(values, targets, weights, self.loss), values
-
-
-def _split(value: Any, parts: int) -> Any:
-    """Cut a tensor, or a tuple or dict of tensors, into equal runs of rows; anything else is repeated."""
-    if parts > 1:
-        if isinstance(value, th.Tensor):
-            return value.chunk(parts)
-        if isinstance(value, tuple):
-            return zip(*(_split(item, parts) for item in value), strict=True)
-        if isinstance(value, dict):
-            return [dict(zip(value, run, strict=True)) for run in _split(tuple(value.values()), parts)]
-    return [value] * parts
+    def _loss(  # type: ignore[override]
+        self, observations: Any, actions: th.Tensor, weights: th.Tensor | None, targets: th.Tensor
+    ) -> tuple[th.Tensor, th.Tensor | None]:
+        values = self._online(observations).gather(1, actions)
+        td_errors = None if weights is None else targets - values.detach()
+        return td_loss(values, targets, weights, self.loss), td_errors

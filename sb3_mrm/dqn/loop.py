@@ -15,9 +15,10 @@ from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, 
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_mrm.buffers import PartitionedReplayBuffer
+from sb3_mrm.checks import whole_number
 from sb3_mrm.dqn import replay
 from sb3_mrm.dqn.networks import QFunction, blend
-from sb3_mrm.dqn.settings import Interval, as_count
+from sb3_mrm.dqn.settings import Interval
 from sb3_mrm.dqn.stepping import step_function
 from sb3_mrm.dqn.update import Updater
 
@@ -25,12 +26,9 @@ SelfLoop = TypeVar("SelfLoop", bound="TrainingLoop")
 
 
 class Lesson(NamedTuple):
-    """What one gradient step learns from."""
+    """What one gradient step learns from: the arguments of ``_loss``, and its rows' handles."""
 
-    inputs: Any
-    actions: th.Tensor
-    targets: th.Tensor
-    weights: th.Tensor | None
+    arguments: tuple[Any, ...]
     handles: Any
 
 
@@ -62,7 +60,7 @@ class TrainingLoop(StockDQN):
             learning rate and beta) is counted in episodes, and ``total_timesteps`` is an optional cap.
         """
         if total_episodes is not None:
-            total_episodes = as_count("total_episodes", total_episodes)
+            total_episodes = whole_number("total_episodes", total_episodes, 1)
             total_episodes += 0 if reset_num_timesteps else self._episode_num
         elif total_timesteps is None:
             raise ValueError("learn() needs a budget: give total_timesteps or total_episodes")
@@ -147,10 +145,10 @@ class TrainingLoop(StockDQN):
         total_loss = 0.0
         for lesson in self._lessons(gradient_steps, batch_size):
             self._online.set_training_mode(True)
-            loss, values = self._updater.step(lesson[:4], optimizer, self.max_grad_norm)
+            loss, td_errors = self._updater.step(lesson.arguments, optimizer, self.max_grad_norm)
             total_loss += loss
             if prioritized:
-                buffer.update_priorities(lesson.handles, self._td_errors(lesson, values))  # type: ignore[union-attr]
+                buffer.update_priorities(lesson.handles, td_errors)  # type: ignore[union-attr]
         self._online.set_training_mode(False)
         self._n_updates += gradient_steps
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
@@ -161,13 +159,8 @@ class TrainingLoop(StockDQN):
         """Yield one lesson for each gradient step, each after the previous step was taken."""
 
     @abstractmethod
-    def _loss(
-        self, inputs: Any, actions: th.Tensor, targets: th.Tensor, weights: th.Tensor | None
-    ) -> tuple[th.Tensor, th.Tensor]:
-        """Return a lesson's loss and the Q-values of its actions."""
-
-    def _td_errors(self, lesson: Lesson, values: th.Tensor) -> th.Tensor:
-        return lesson.targets - values
+    def _loss(self, *arguments: Any) -> tuple[th.Tensor, th.Tensor | None]:
+        """Return a lesson's loss and, if the buffer has priorities, one TD error for each of its rows."""
 
     def _setup_learn(
         self,
@@ -256,8 +249,9 @@ class _EpisodeBar(ProgressBarCallback):
         self.total_episodes = total_episodes
 
     def _on_training_start(self) -> None:
-        super()._on_training_start()
-        self.pbar.reset(total=self.total_episodes - self.model._episode_num)
+        from tqdm.rich import tqdm  # optional; the parent has checked for it
+
+        self.pbar = tqdm(total=self.total_episodes - self.model._episode_num)
 
     def _on_step(self) -> bool:
         self.pbar.update(int(self.locals["dones"].sum()))

@@ -9,6 +9,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import get_parameters_by_name
 from stable_baselines3.dqn.policies import DQNPolicy
 
+from sb3_mrm.checks import real_number
 from sb3_mrm.dqn.dqn import DQN
 from sb3_mrm.dqn.networks import Observation, QFunction, blend
 from sb3_mrm.dqn.settings import Interval, as_interval, check_choice
@@ -71,8 +72,7 @@ class QMixDQN(DQN):
         check_choice("weight_copy", self.weight_copy, ("blend", "mask", "full", "none"))
         check_choice("mixing", self.mixing, ("random", "equal", "none"))
         check_choice("exploration", self.exploration, ("one_hot", "epsilon_greedy"))
-        if not 0 <= self.one_hot_scale < np.inf:
-            raise ValueError(f"one_hot_scale must be finite and not negative, not {self.one_hot_scale!r}")
+        self.one_hot_scale = real_number("one_hot_scale", self.one_hot_scale, 0)
         if self.copy_interval is not None:
             self.copy_interval = as_interval("copy_interval", self.copy_interval)
 

@@ -54,16 +54,19 @@ def pass_on(kwargs: dict[str, Any], **settings: Any) -> dict[str, Any]:
     return {**kwargs, **settings}
 
 
-def check_replacement(current: Any, loaded: Any) -> None:
+def check_replacement(current: Any, loaded: Any, gamma: float) -> None:
     """Refuse a loaded buffer that would train on other targets or shapes than the model's own."""
     defaults: dict[str, Any] = {"observation_space": None, "action_space": None, "n_envs": None}
     defaults |= {"sequence_length": None, "n_steps": 1}
-    if getattr(current, "n_steps", 1) > 1 or getattr(current, "sequence_length", None):
-        defaults["gamma"] = None
     if getattr(current, "sequence_length", None):
         defaults |= {"burn_in": None, "state_size": None}
-    for name, default in defaults.items():
-        wanted, found = getattr(current, name, default), getattr(loaded, name, default)
+    pairs = {
+        name: [getattr(each, name, default) for each in (current, loaded)]
+        for name, default in defaults.items()
+    }
+    if getattr(loaded, "gamma", None) is not None:
+        pairs["gamma"] = [gamma, loaded.gamma]
+    for name, (wanted, found) in pairs.items():
         if wanted != found:
             raise ValueError(
                 f"The saved buffer has {name}={found} but the model has {name}={wanted}: "
@@ -85,13 +88,31 @@ def is_prioritized(buffer: ReplayBuffer | None) -> bool:
     return isinstance(buffer, PartitionedReplayBuffer) and buffer.prioritized
 
 
-def batches_per_draw(buffer: ReplayBuffer, batch_size: int) -> int:
-    """Return how many batches can be drawn at once with the same distribution as one by one."""
+def plan_draws(buffer: ReplayBuffer, batches: int, batch_size: int, steps_per_row: int = 1) -> list[int]:
+    """Return how many batches to take in each draw.
+
+    The target network is fixed during a run of gradient steps, so it can value several batches in one
+    pass, wherever drawing them together gives the same distribution as drawing them one by one.
+    """
     independent_rows = type(buffer) in (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
-    if not (independent_rows or isinstance(buffer, PartitionedReplayBuffer)) or is_prioritized(buffer):
-        return 1
-    rows = min(_MAX_ROWS, _MAX_OBSERVATION_ENTRIES // spaces.flatdim(buffer.observation_space))
-    return max(rows // batch_size, 1)
+    joinable = independent_rows or (isinstance(buffer, PartitionedReplayBuffer) and not buffer.prioritized)
+    if batches == 1 or not joinable:
+        return [1] * batches
+    entries = spaces.flatdim(buffer.observation_space) * steps_per_row
+    most = max(min(_MAX_ROWS, _MAX_OBSERVATION_ENTRIES // entries) // batch_size, 1)
+    return [min(most, batches - done) for done in range(0, batches, most)]
+
+
+def split(value: Any, parts: int, axis: int = 0) -> Any:
+    """Cut a tensor, or a tuple or dict of tensors, into equal parts; anything else is repeated."""
+    if parts > 1:
+        if isinstance(value, th.Tensor):
+            return value.chunk(parts, axis)
+        if isinstance(value, tuple):
+            return zip(*(split(item, parts, axis) for item in value), strict=True)
+        if isinstance(value, dict):
+            return [dict(zip(value, run, strict=True)) for run in split(tuple(value.values()), parts, axis)]
+    return [value] * parts
 
 
 def draw(

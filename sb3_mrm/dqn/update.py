@@ -11,7 +11,7 @@ from typing import Any
 import torch as th
 from torch.autograd.graph import _engine_run_backward
 
-LossFunction = Callable[..., tuple[th.Tensor, th.Tensor]]
+LossFunction = Callable[..., tuple[th.Tensor, th.Tensor | None]]
 Gradients = Sequence[th.Tensor | None]
 
 _ONE = th.ones(())
@@ -20,7 +20,7 @@ _ONE = th.ones(())
 class Updater:
     """Takes gradient steps on a loss function.
 
-    :param loss_function: maps a batch to the loss and the Q-values that it compared with their targets
+    :param loss_function: maps a batch to the loss and the TD errors, if any are wanted
     :param parameters: the network's parameters; frozen and unused ones are left alone
     :param compile: whether to run the loss, the backward pass and the norm through ``torch.compile``
     """
@@ -32,18 +32,19 @@ class Updater:
         self._differentiate: Callable[..., Any] = _differentiate
         if compile:
             mode = "reduce-overhead" if parameters[0].is_cuda else None
-            self._differentiate = th.compile(_differentiate, mode=mode, dynamic=False)
+            compiled = th.compile(_differentiate, mode=mode, dynamic=False, isolate_recompiles=True)
+            self._differentiate = th._dynamo.config.patch(trace_autograd_ops=True, allow_rnn=True)(compiled)
 
     def step(
         self, batch: tuple[Any, ...], optimizer: th.optim.Optimizer, max_grad_norm: float
-    ) -> tuple[float, th.Tensor]:
-        """Update the parameters, and return the loss and Q-values from before the update."""
+    ) -> tuple[float, th.Tensor | None]:
+        """Update the parameters, and return the loss and TD errors from before the update."""
         trainable = []
         for parameter in self.parameters:
             parameter.grad = None
             if parameter.requires_grad:
                 trainable.append(parameter)
-        loss, values, gradients, squared_norm = self._differentiate(self.loss_function, batch, trainable)
+        loss, td_errors, gradients, squared_norm = self._differentiate(self.loss_function, batch, trainable)
         scale = max_grad_norm / (math.sqrt(squared_norm.item()) + 1e-6)
         for parameter, gradient in zip(trainable, gradients, strict=True):
             if gradient is not None:
@@ -51,13 +52,13 @@ class Updater:
                 parameter.grad = (gradient * scale if scale < 1 else gradient).contiguous()
         if not _step_fused_adam(optimizer):
             optimizer.step()
-        return loss.item(), values
+        return loss.item(), td_errors
 
 
 def _differentiate(
     loss_function: LossFunction, batch: tuple[Any, ...], parameters: list[th.Tensor]
-) -> tuple[th.Tensor, th.Tensor, Gradients, th.Tensor]:
-    loss, values = loss_function(*batch)
+) -> tuple[th.Tensor, th.Tensor | None, Gradients, th.Tensor]:
+    loss, td_errors = loss_function(*batch)
     if th.compiler.is_compiling():
         gradients = th.autograd.grad(loss, parameters, allow_unused=True)
         squared_norm = sum(gradient.square().sum() for gradient in gradients if gradient is not None)
@@ -67,7 +68,7 @@ def _differentiate(
         )
         flat = th._C._nn.flatten_dense_tensors([gradient for gradient in gradients if gradient is not None])
         squared_norm = flat.dot(flat)
-    return loss.detach(), values.detach(), gradients, squared_norm
+    return loss.detach(), td_errors, gradients, squared_norm
 
 
 def _step_fused_adam(optimizer: th.optim.Optimizer) -> bool:

@@ -1,0 +1,154 @@
+"""A Q-network with a GRU, which acts and trains through the same ``forward``."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import BaseModel
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, create_mlp
+from stable_baselines3.common.type_aliases import PyTorchObs
+from torch import nn
+
+
+class Unrolled(NamedTuple):
+    """The result of running the network over ``T`` steps of ``n`` sequences.
+
+    :param q_values: ``(T, n, n_actions)``
+    :param hidden: ``(n_gru_layers, n, gru_hidden_size)``, after the last step
+    :param inputs: ``(T, n, ...)``: the features, then their differences if used, before scaling
+    """
+
+    q_values: th.Tensor
+    hidden: th.Tensor
+    inputs: th.Tensor
+
+
+class RunningScaler(nn.Module):
+    """Standardises its input by the mean and variance of all that :meth:`update` has seen."""
+
+    running_mean: th.Tensor
+    running_var: th.Tensor
+    running_count: th.Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        # SB3 copies buffers named running_* to the target network.
+        self.register_buffer("running_mean", th.zeros(size))
+        self.register_buffer("running_var", th.ones(size))
+        self.register_buffer("running_count", th.zeros(()))
+
+    def forward(self, inputs: th.Tensor) -> th.Tensor:
+        return ((inputs - self.running_mean) * (self.running_var + 1e-10).rsqrt()).clamp(-10.0, 10.0)
+
+    @th.no_grad()
+    def update(self, rows: th.Tensor) -> None:
+        """Fold rows of inputs into the statistics."""
+        self.running_count += len(rows)
+        share = len(rows) / self.running_count
+        variance, mean = th.var_mean(rows, 0, correction=0)
+        self.running_var.lerp_(variance + (1 - share) * (mean - self.running_mean).square(), share)
+        self.running_mean.lerp_(mean, share)
+
+
+class GruQNetwork(BaseModel):
+    """Features, optional differences and scaling, dense layers, a GRU, and dense layers to the Q-values.
+
+    A state is one row per sequence: the GRU's hidden state, the previous action as a one-hot vector and,
+    with ``differences``, the previous features. An episode starts from zeros.
+
+    :class:`MlpGruPolicy` describes the arguments.
+    """
+
+    features_extractor: BaseFeaturesExtractor
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Discrete,
+        features_extractor: BaseFeaturesExtractor,
+        features_dim: int,
+        net_arch: list[int],
+        activation_fn: type[nn.Module],
+        normalize_images: bool,
+        encoder_arch: list[int],
+        gru_hidden_size: int,
+        n_gru_layers: int,
+        previous_action: bool,
+        differences: bool,
+        scale_inputs: bool,
+        skip_connection: bool,
+        dueling: bool,
+        layer_norm: bool,
+    ) -> None:
+        super().__init__(
+            observation_space,
+            action_space,
+            features_extractor=features_extractor,
+            normalize_images=normalize_images,
+        )
+        self.n_actions = int(action_space.n)
+        self.previous_action, self.differences = previous_action, differences
+        self.skip_connection, self.dueling = skip_connection, dueling
+        self.state_sizes = [n_gru_layers * gru_hidden_size, self.n_actions, features_dim * differences]
+
+        n_inputs = features_dim * (1 + differences)
+        self.scaler = RunningScaler(n_inputs) if scale_inputs else None
+        n_inputs += self.n_actions * previous_action
+        self.encoder = nn.Sequential(*create_mlp(n_inputs, 0, encoder_arch, activation_fn))
+        n_encoded = [n_inputs, *encoder_arch][-1]
+        self.gru = nn.GRU(n_encoded, gru_hidden_size, n_gru_layers)
+        self.head = nn.Sequential(
+            *create_mlp(
+                gru_hidden_size + n_encoded * skip_connection,
+                self.n_actions + dueling,
+                net_arch,
+                activation_fn,
+                post_linear_modules=[nn.LayerNorm] * layer_norm,
+            )
+        )
+
+    def forward(self, observations: PyTorchObs, actions: th.Tensor | None, states: th.Tensor) -> Unrolled:
+        """Run over ``T`` steps.
+
+        :param observations: ``(T, n, ...)``
+        :param actions: ``(T - 1, n)``: those taken between the observations; None if ``T`` is 1
+        :param states: ``(n, state_size)``: the state before the first observation
+        """
+        n = len(states)
+        hidden, last_actions, last_features = states[None].split_with_sizes(self.state_sizes, -1)
+        rows = map_observations(lambda part: part.flatten(0, 1), observations)
+        features = self.extract_features(rows, self.features_extractor)
+        inputs = features = features.reshape(-1, n, features.shape[-1])
+        if self.differences:
+            # No previous action means no previous observation, and so a difference of zero.
+            last_features = th.where(last_actions.any(-1, keepdim=True), last_features, features[:1])
+            inputs = th.cat([features, features - th.cat([last_features, features[:-1]])], -1)
+        encoded = inputs if self.scaler is None else self.scaler(inputs)
+        if self.previous_action:
+            if actions is not None:
+                last_actions = th.cat([last_actions, self._one_hot(actions)])
+            encoded = th.cat([encoded, last_actions], -1)
+        encoded = self.encoder(encoded)
+        hidden = hidden.reshape(n, self.gru.num_layers, -1).transpose(0, 1).contiguous()
+        outputs, hidden = self.gru(encoded, hidden)
+        q_values = self.head(th.cat([outputs, encoded], -1) if self.skip_connection else outputs)
+        if self.dueling:
+            value, advantages = q_values.split_with_sizes([1, self.n_actions], -1)
+            q_values = advantages + (value - advantages.mean(-1, keepdim=True))
+        return Unrolled(q_values, hidden, inputs)
+
+    def next_states(self, unrolled: Unrolled, actions: th.Tensor) -> th.Tensor:
+        """Return the states after taking ``actions``, of shape ``(n,)``, at the last step."""
+        last_features = unrolled.inputs[-1, :, : self.state_sizes[-1]]
+        return th.cat([*unrolled.hidden.unbind(), self._one_hot(actions), last_features], -1)
+
+    def _one_hot(self, actions: th.Tensor) -> th.Tensor:
+        return nn.functional.one_hot(actions, self.n_actions).float()
+
+
+def map_observations(function: Callable[[Any], Any], observations: Any) -> Any:
+    """Apply a function to a tensor of observations, or to each part of a dict of them."""
+    if isinstance(observations, dict):
+        return {key: function(part) for key, part in observations.items()}
+    return function(observations)

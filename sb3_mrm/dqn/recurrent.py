@@ -1,0 +1,235 @@
+"""Double DQN with a GRU, trained on stored sequences as in R2D2."""
+
+from collections.abc import Iterator
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
+from stable_baselines3.common.utils import obs_as_tensor
+
+from sb3_mrm.buffers import PartitionedReplayBuffer
+from sb3_mrm.checks import whole_number
+from sb3_mrm.dqn import replay
+from sb3_mrm.dqn.dqn import DQN
+from sb3_mrm.dqn.gru_network import GruQNetwork, map_observations
+from sb3_mrm.dqn.gru_policies import CnnGruPolicy, MlpGruPolicy, MultiInputGruPolicy
+from sb3_mrm.dqn.loop import Lesson
+from sb3_mrm.dqn.networks import Observation
+from sb3_mrm.dqn.settings import Interval
+from sb3_mrm.dqn.targets import greedy_values, sequence_priorities, td_loss, td_targets
+
+_STEPS_PER_SCALER_UPDATE = 32
+
+
+class _Sequences(NamedTuple):
+    """The fields of a ``SequenceBatch`` that the network runs over, with the sequences along axis 1."""
+
+    observations: Any
+    actions: th.Tensor
+    states: th.Tensor
+    burned_in: th.Tensor
+
+
+class RecurrentDDQN(DQN):
+    """Double DQN with a GRU, for tasks that need memory.
+
+    It takes the keywords of :class:`DQN`, with other defaults. ``batch_size`` counts sequences and
+    ``buffer_size`` counts steps. The buffer is one of ours; by default it draws uniformly.
+
+    :param policy: ``"MlpGruPolicy"``, ``"CnnGruPolicy"`` or ``"MultiInputGruPolicy"``
+    :param sequence_length: steps of each sequence that enter the loss
+    :param burn_in: steps before those, at most as many, that only refresh the stored state
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpGruPolicy": MlpGruPolicy,
+        "CnnGruPolicy": CnnGruPolicy,
+        "MultiInputGruPolicy": MultiInputGruPolicy,
+    }
+    policy: MlpGruPolicy
+    q_net: GruQNetwork  # type: ignore[assignment]
+    q_net_target: GruQNetwork  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        policy: str | type[MlpGruPolicy],
+        env: GymEnv | str,
+        learning_rate: float | Schedule = 1e-3,
+        buffer_size: int = 100_000,
+        learning_starts: int = 500,
+        batch_size: int = 32,
+        *,
+        sequence_length: int = 8,
+        burn_in: int = 4,
+        n_steps: int = 5,
+        train_freq: Interval = 16,
+        gradient_steps: int = 2,
+        target_update_interval: Interval = 128,
+        double_q: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        self.sequence_length = sequence_length
+        self.burn_in = burn_in
+        self._last_states = self._next_states = np.zeros(0, np.float32)
+        self._unseen_inputs: list[th.Tensor] = []
+        super().__init__(
+            policy,
+            env,
+            learning_rate,
+            buffer_size,
+            learning_starts,
+            batch_size,
+            n_steps=n_steps,
+            train_freq=train_freq,
+            gradient_steps=gradient_steps,
+            target_update_interval=target_update_interval,
+            double_q=double_q,
+            **kwargs,
+        )
+
+    def predict(
+        self,
+        observation: Observation,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """Return actions and the state to pass to the next call, as sb3-contrib's RecurrentPPO does."""
+        explore = None if deterministic else self._explore
+        return self.policy.predict(observation, state, episode_start, deterministic, explore)
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        self.sequence_length = whole_number("sequence_length", self.sequence_length, 1)
+        self.burn_in = whole_number(
+            "burn_in (at most sequence_length)", self.burn_in, 0, self.sequence_length
+        )
+
+    def _check_policy(self) -> None:
+        if not issubclass(self.policy_class, MlpGruPolicy):
+            raise ValueError(f"RecurrentDDQN needs one of {', '.join(self.policy_aliases)}, or a subclass")
+
+    def _choose_buffer(self) -> tuple[type[ReplayBuffer], dict[str, Any]]:
+        buffer_class, kwargs = self.replay_buffer_class, self.replay_buffer_kwargs
+        if buffer_class is None:
+            buffer_class, kwargs = PartitionedReplayBuffer, {"rule": "uniform", **kwargs}
+        if not issubclass(buffer_class, PartitionedReplayBuffer):
+            raise ValueError(
+                f"{buffer_class.__name__} holds no sequences: use PartitionedReplayBuffer, "
+                "PrioritizedReplayBuffer or the default"
+            )
+        return buffer_class, replay.pass_on(
+            kwargs,
+            n_steps=self.n_steps,
+            gamma=self.gamma,
+            sequence_length=self.sequence_length,
+            burn_in=self.burn_in,
+            state_size=self.policy.state_size,
+        )
+
+    def _on_env_reset(self) -> None:
+        super()._on_env_reset()
+        self._last_states = np.zeros((self.n_envs, self.policy.state_size), np.float32)
+
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        # The network runs even for a random action, because the state must advance.
+        warming_up = self.num_timesteps < learning_starts
+        actions, self._next_states, inputs = self.policy.step(
+            obs_as_tensor(self._last_obs, self.device),  # type: ignore[arg-type]
+            self._last_states,
+            (lambda greedy: self._random_actions(n_envs)) if warming_up else self._explore,
+        )
+        if self.q_net.scaler is not None:
+            self._unseen_inputs.append(inputs[0])
+            if len(self._unseen_inputs) == _STEPS_PER_SCALER_UPDATE:
+                self.q_net.scaler.update(th.cat(self._unseen_inputs))
+                self._unseen_inputs.clear()
+        return actions, actions
+
+    def _store_transition(
+        self,
+        replay_buffer: ReplayBuffer,
+        buffer_action: np.ndarray,
+        new_obs: Observation,
+        reward: np.ndarray,
+        dones: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        # SB3 makes the call to `add`, and knows nothing of states.
+        with_states: Any = SimpleNamespace(add=partial(replay_buffer.add, states=self._last_states))  # type: ignore[call-arg]
+        super()._store_transition(with_states, buffer_action, new_obs, reward, dones, infos)
+        self._last_states = self._next_states
+        self._last_states[dones.astype(bool)] = 0
+
+    def _lessons(self, gradient_steps: int, batch_size: int) -> Iterator[Lesson]:
+        buffer = self.replay_buffer
+        assert isinstance(buffer, PartitionedReplayBuffer)
+        steps = buffer.burn_in + buffer.sequence_length + buffer.n_steps
+        for batches in replay.plan_draws(buffer, gradient_steps, batch_size, steps):
+            batch = buffer.draw_sequences(batch_size, self._vec_normalize_env, batches=batches)
+            sequences = _Sequences(
+                batch.observations, batch.actions[..., 0].long(), batch.states[None], batch.burned_in[None]
+            )
+            with th.no_grad():
+                target_q = self._unroll(self.q_net_target, sequences)
+            outcomes = (batch.rewards, batch.dones, batch.discounts, batch.next_steps, batch.mask)
+            fields = (tuple(sequences), target_q, *outcomes, batch.weights.T)
+            for arguments in replay.split(fields, batches, axis=1):
+                yield Lesson(arguments, batch.handles)
+
+    def _unroll(
+        self, network: GruQNetwork, sequences: _Sequences, learning_steps: int | None = None
+    ) -> th.Tensor:
+        """Return the Q-values of all steps after the burn-in, with gradients for the first ``learning_steps``."""
+        observations, actions, states, burned_in = sequences
+
+        def run(start: int, stop: int, states: th.Tensor) -> Any:
+            window = map_observations(lambda part: part[start:stop], observations)
+            return network(window, actions[start : stop - 1] if stop - start > 1 else None, states)
+
+        start, end, states = self.burn_in, len(actions) + 1, states[0]
+        if start > 0:
+            with th.no_grad():
+                refreshed = network.next_states(run(0, start, states), actions[start - 1])
+                states = th.where(burned_in.T, refreshed, states)
+        if learning_steps is None:
+            return run(start, end, states).q_values
+        stop = start + learning_steps
+        learned = run(start, stop, states)
+        if not self.double_q:
+            return learned.q_values
+        with th.no_grad():  # the remaining steps only choose the actions to bootstrap from
+            rest = run(stop, end, network.next_states(learned, actions[stop - 1]))
+        return th.cat([learned.q_values, rest.q_values])
+
+    def _loss(  # type: ignore[override]
+        self,
+        sequences: tuple[Any, ...],
+        target_q: th.Tensor,
+        rewards: th.Tensor,
+        dones: th.Tensor,
+        discounts: th.Tensor,
+        next_steps: th.Tensor,
+        mask: th.Tensor,
+        weights: th.Tensor,
+    ) -> tuple[th.Tensor, th.Tensor | None]:
+        inputs, length = _Sequences(*sequences), len(mask)
+        q_values = self._unroll(self.q_net, inputs, length)
+        actions = inputs.actions[self.burn_in : self.burn_in + length, :, None]
+        values = q_values[:length].gather(-1, actions).squeeze(-1)
+        next_values = greedy_values(target_q, q_values.detach() if self.double_q else None).squeeze(-1)
+        targets = td_targets(rewards, dones, discounts, next_values.gather(0, next_steps))
+        # The mean is over real steps, however much padding the batch has.
+        loss = td_loss(values, targets, mask * weights / mask.float().mean(), self.loss)
+        return loss, sequence_priorities(targets - values.detach(), mask)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_next_states", "_unseen_inputs"]

@@ -1,0 +1,206 @@
+"""Gradient steps against SB3's DQN and against numbers worked out by hand."""
+
+import copy
+
+import numpy as np
+import pytest
+import stable_baselines3 as sb3
+import torch as th
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.logger import Logger
+from torch import nn
+
+from sb3_mrm import DQN, PartitionedReplayBuffer, PrioritizedReplayBuffer
+from sb3_mrm.dqn import replay
+from sb3_mrm.dqn.networks import QFunction
+from sb3_mrm.dqn.targets import greedy_values, sequence_priorities, td_loss, td_targets
+from tests.dqn.helpers import DEVICES, AwkwardExtractor, Counter, assert_same_weights, build, weights_of
+
+CLOSE = {"rtol": 1e-4, "atol": 1e-5}
+
+
+def replay_in_order(model, rows):
+    """Make the model's buffer hand out ``rows`` from first to last, however many are asked for at once."""
+    position = 0
+
+    def sample(n, env=None):
+        nonlocal position
+        position += n
+        return type(rows)(*(None if field is None else field[position - n : position] for field in rows))
+
+    model.replay_buffer.sample = sample
+    model.set_logger(Logger(None, []))
+
+
+def twins(device="cpu", ours=None, **kwargs):
+    """SB3's DQN and ours, with the same weights, a target network that differs, and the same batches."""
+    kwargs = {"learning_rate": 1e-3, "device": device, **kwargs}
+    filled = build(sb3.DQN, **copy.deepcopy(kwargs), gradient_steps=0).learn(200)
+    rows = filled.replay_buffer.sample(1000)
+    models = build(sb3.DQN, **copy.deepcopy(kwargs)), build(DQN, **kwargs, **(ours or {}))
+    for model in models:
+        with th.no_grad():
+            for parameter in model.q_net_target.parameters():
+                parameter *= 1.5
+        replay_in_order(model, rows)
+    return *models, rows
+
+
+def train_alike(*models, steps=12):
+    for model in models:
+        th.manual_seed(1)
+        model.train(steps, 64)
+        model.train(1, 64)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "kwargs",
+    [
+        {},
+        {"max_grad_norm": 0.01},
+        {"n_steps": 3, "gamma": 0.8},
+        {"policy_kwargs": {"net_arch": []}},
+        {"policy_kwargs": {"activation_fn": nn.Tanh}},
+        {"policy_kwargs": {"optimizer_class": th.optim.RMSprop}},
+        {"policy_kwargs": {"optimizer_class": th.optim.AdamW}},
+        {"policy_kwargs": {"optimizer_kwargs": {"amsgrad": True}}},
+        {"policy_kwargs": {"optimizer_kwargs": {"weight_decay": 0.1, "betas": (0.5, 0.9), "eps": 1e-3}}},
+        {
+            "max_grad_norm": 0.01,
+            "policy_kwargs": {
+                "features_extractor_class": AwkwardExtractor,
+                "optimizer_kwargs": {"weight_decay": 0.1},
+            },
+        },
+    ],
+)
+def test_updates_equal_sb3s(kwargs, device):
+    stock, ours, _ = twins(device, **kwargs)
+    before = weights_of(ours.q_net)
+    train_alike(stock, ours)
+    assert (weights_of(ours.q_net) - before).abs().max() > 1e-3
+    assert_same_weights(ours.policy, stock.policy, **CLOSE)
+    states = [model.policy.optimizer.state_dict()["state"] for model in (ours, stock)]
+    th.testing.assert_close(*states, **CLOSE)
+    assert ours.logger.name_to_value == pytest.approx(stock.logger.name_to_value, rel=1e-4)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_compiled_updates_equal_sb3s(device):
+    stock, ours, _ = twins(device, ours={"compile": True}, policy_kwargs={"net_arch": []}, max_grad_norm=0.1)
+    th._dynamo.utils.counters.clear()
+    train_alike(stock, ours, steps=3)
+    assert th._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+    assert_same_weights(ours.policy, stock.policy, **CLOSE)
+
+
+def test_updates_follow_changes_made_between_them():
+    stock, ours, _ = twins()
+    donor = build(sb3.DQN, seed=5).learn(40)
+    changes = [
+        lambda model: model.set_parameters(copy.deepcopy(donor.get_parameters())),
+        lambda model: model.q_net.load_from_vector(donor.q_net_target.parameters_to_vector()),
+        lambda model: model.q_net.q_net[0].requires_grad_(False),
+        lambda model: setattr(model.policy, "optimizer", th.optim.Adam(model.q_net.parameters(), eps=1e-3)),
+    ]
+    observations = np.ones((2, 4), np.float32)
+    for change in changes:
+        for model in (stock, ours):
+            change(model)
+        train_alike(stock, ours, steps=2)
+        assert_same_weights(ours.policy, stock.policy, **CLOSE)
+        expected = stock.q_net(th.as_tensor(observations)).detach().numpy()
+        np.testing.assert_allclose(ours._online.evaluate(observations), expected, **CLOSE)
+
+
+def test_hooks_are_called():
+    model, calls = build(DQN), set()
+    model.q_net.q_net[0].register_forward_hook(lambda *_: calls.add("forward"))
+    model.learn(20)
+    model.policy.optimizer.register_step_post_hook(lambda *_: calls.add("step"))
+    model.train(1, 8)
+    assert calls == {"forward", "step"}
+
+
+@pytest.mark.parametrize("rows", [1, 5, 300])
+def test_plain_networks_skip_the_modules_and_agree_with_them(rows):
+    network = build(DQN).q_net
+    function, observations = QFunction(network), np.random.default_rng(0).normal(size=(rows, 4))
+    assert function.is_plain
+    expected = network(th.as_tensor(observations)).detach().numpy()
+    np.testing.assert_allclose(function.evaluate(observations), expected, **CLOSE)
+
+
+def test_double_q_with_squared_error_equals_a_plain_loop():
+    reference, ours, rows = twins(ours={"double_q": True, "loss": "mse"}, max_grad_norm=1e9)
+    for model in (reference, ours):
+        model.q_net_target.load_state_dict(build(DQN, seed=9).q_net.state_dict())
+    ours.train(10, 64)
+    for start in range(0, 640, 64):
+        obs, actions, next_obs, dones, rewards = (field[start : start + 64] for field in rows[:5])
+        best = reference.q_net(next_obs).argmax(1, keepdim=True)
+        targets = rewards + 0.99 * (1 - dones) * reference.q_net_target(next_obs).gather(1, best).detach()
+        reference.policy.optimizer.zero_grad()
+        (reference.q_net(obs).gather(1, actions) - targets).square().mean().backward()
+        reference.policy.optimizer.step()
+    assert_same_weights(ours.policy, reference.policy, **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("buffer_class", "kwargs"),
+    [(PrioritizedReplayBuffer, {}), (PartitionedReplayBuffer, {"rule": "outcome", "bias_correction": 1})],
+)
+def test_weights_and_priorities_equal_a_plain_loop(buffer_class, kwargs):
+    model = build(DQN, replay_buffer_class=buffer_class, replay_buffer_kwargs=kwargs, n_steps=2).learn(100)
+    reference, buffer = build(DQN), copy.deepcopy(model.replay_buffer)
+    reference.set_parameters(copy.deepcopy(model.get_parameters()))
+    for _ in range(5):
+        model.train(1, 16)
+        batch = buffer.draw(16)
+        assert batch.weights.std() > 0
+        future = batch.discounts * (1 - batch.dones) * reference.q_net_target(batch.next_observations)
+        targets = batch.rewards + future.amax(1, keepdim=True).detach()
+        values = reference.q_net(batch.observations).gather(1, batch.actions)
+        reference.policy.optimizer.zero_grad()
+        (batch.weights * nn.functional.smooth_l1_loss(values, targets, reduction="none")).mean().backward()
+        reference.policy.optimizer.step()
+        if buffer.prioritized:
+            buffer.update_priorities(batch.handles, (targets - values).detach())
+    assert_same_weights(model.policy, reference.policy, **CLOSE)
+    label = buffer.labels[0]
+    np.testing.assert_allclose(model.replay_buffer.priorities(label), buffer.priorities(label), **CLOSE)
+
+
+@pytest.mark.parametrize("steps", [18, 90])
+def test_our_draws_from_sb3s_buffer_are_its_rows_equally_often(steps):
+    buffer = build(DQN, make_vec_env(Counter, 3), buffer_size=36).learn(steps).replay_buffer
+    assert type(buffer) is ReplayBuffer
+
+    def counts(batch):
+        return th.cat([field.float() for field in batch[:5]], 1).unique(dim=0, return_counts=True)
+
+    rows, ours = counts(replay.draw(buffer, 10_000, 2, None)[0])
+    stock_rows, stock = counts(buffer.sample(20_000))
+    assert th.equal(rows, stock_rows)
+    np.testing.assert_allclose(ours, stock, rtol=0.2)
+
+
+def test_targets_by_hand():
+    target_q, online_q = th.tensor([[1.0, 4.0], [3.0, 2.0]]), th.tensor([[9.0, 0.0], [0.0, 9.0]])
+    assert greedy_values(target_q).tolist() == [[4], [3]]
+    assert greedy_values(target_q, online_q).tolist() == [[1], [2]]
+    rewards, dones, values = th.tensor([1.0, 2.0]), th.tensor([0.0, 1.0]), th.tensor([4.0, 4.0])
+    assert td_targets(rewards, dones, 0.5, values).tolist() == [3, 2]
+    assert td_targets(rewards, dones, th.tensor([0.25, 0.5]), values).tolist() == [2, 2]
+
+
+def test_losses_by_hand():
+    values, targets = th.tensor([[3.0], [0.5], [0.0], [1.0]], requires_grad=True), th.zeros(4, 1)
+    assert td_loss(values, targets, None, "huber") == (2.5 + 0.125 + 0.5) / 4
+    assert td_loss(values, targets, None, "mse") == (9 + 0.25 + 1) / 4
+    td_loss(values, targets, th.tensor([[1.0], [0.0], [0.0], [0.0]]), "mse").backward()
+    assert values.grad.tolist() == [[6 / 4], [0], [0], [0]]
+    errors, mask = th.tensor([[-4.0], [2.0], [100.0]]), th.tensor([[True], [True], [False]])
+    assert sequence_priorities(errors, mask).item() == pytest.approx(0.9 * 4 + 0.1 * 3)
