@@ -70,17 +70,18 @@ def _put(target: np.ndarray, value: Any, name: str) -> None:
     given = np.asarray(value)
     if given.dtype.kind not in "biuf":
         raise ValueError(f"{name} must be an array of numbers of shape {target.shape}, not {value!r:.80}.")
-    # Axes of length 1 may come and go, and each env's part may be flat. Nothing is broadcast.
-    if given.squeeze().shape != target.squeeze().shape and given.shape != (len(target), target[0].size):
-        raise ValueError(
-            f"{name} has shape {given.shape}, but this buffer takes {target.shape}, with n_envs="
-            f"{len(target)} first. For other spaces or another n_envs, build a new buffer."
-        )
-    given = given.reshape(target.shape)
-    if target.dtype.kind == "f" or given.dtype == target.dtype:
+    if given.shape != target.shape:
+        # Axes of length 1 may come and go, and each env's part may be flat. Nothing is broadcast.
+        if given.squeeze().shape != target.squeeze().shape and given.shape != (len(target), target[0].size):
+            raise ValueError(
+                f"{name} has shape {given.shape}, but this buffer takes {target.shape}, with n_envs="
+                f"{len(target)} first. For other spaces or another n_envs, build a new buffer."
+            )
+        given = given.reshape(target.shape)
+    if target.dtype.kind in "fb" or given.dtype == target.dtype:
         target[...] = given
         return
     with np.errstate(invalid="ignore"):
         target[...] = given
-    if target.astype(given.dtype).tobytes() != given.tobytes() and (target != given).any():
-        raise ValueError(f"{name} has values that {target.dtype} cannot hold. Declare a wider space.")
+    if (target != given).any():
+        raise ValueError(f"{name} has values that the space's {target.dtype} cannot hold. Declare a wider space.")

@@ -119,6 +119,9 @@ class TrackedTensor(th.Tensor):
     def __repr__(self, **options: Any) -> str:
         return repr(self._plain())
 
+    def __format__(self, specification: str) -> str:
+        return format(self._plain(), specification)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._plain().__reduce_ex__(protocol)
 

@@ -1,0 +1,105 @@
+import copy
+import os
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from stable_baselines3 import DQN
+
+from sb3_mrm import PartitionedReplayBuffer, PrioritizedReplayBuffer
+from tests.buffers.streams import add, assert_same, fill, make, snapshot
+
+CONTINUE_ELSEWHERE = """
+import pickle, sys
+from stable_baselines3 import DQN
+model = DQN("MlpPolicy", "CartPole-v1", device="cpu")
+model.load_replay_buffer(sys.argv[1])
+batch = model.replay_buffer.draw(32)
+model.replay_buffer.add(*[column[:1] for column in (batch[0], batch[2], batch[1], batch[4])], [True], [{}])
+sys.stdout.buffer.write(pickle.dumps((batch, model.replay_buffer.stats())))
+"""
+
+
+def test_a_wrapped_buffer_with_a_lambda_rule_carries_on_in_a_new_process(tmp_path):
+    keywords = {
+        "rule": lambda t: int(t.obs[2] > 0),
+        "quotas": [1, 2],
+        "alpha": 0.6,
+        "n_steps": 2,
+        "gamma": 0.99,
+    }
+    model = DQN(
+        "MlpPolicy",
+        "CartPole-v1",
+        buffer_size=50,
+        replay_buffer_class=PartitionedReplayBuffer,
+        replay_buffer_kwargs=keywords,
+        seed=0,
+    ).learn(180)
+    buffer = model.replay_buffer
+    buffer.device = "cuda:3"  # As if saved on another machine.
+    model.save_replay_buffer(tmp_path / "buffer.pkl")
+    buffer.device = "cpu"
+    output = subprocess.check_output([sys.executable, "-c", CONTINUE_ELSEWHERE, tmp_path / "buffer.pkl"])
+    batch = buffer.draw(32)
+    buffer.add(*[column[:1] for column in (batch[0], batch[2], batch[1], batch[4])], [True], [{}])
+    assert_same(pickle.loads(output), (batch, buffer.stats()))
+
+
+@pytest.mark.parametrize("rule", ["auto", "outcome"])
+@pytest.mark.parametrize("duplicate", [copy.copy, lambda buffer: pickle.loads(pickle.dumps(buffer))])
+def test_a_copy_is_independent_and_keeps_what_the_rule_has_learned(rule, duplicate):
+    original = fill(make(50, rule=rule), range(80))
+    twin = duplicate(original)
+    for buffer in (original, twin):
+        for step in range(30, 50):
+            add(buffer, step, reward=step % 7 == 0)
+    assert_same(snapshot(twin), snapshot(original))
+
+
+def test_only_filled_rows_are_saved():
+    assert len(pickle.dumps(fill(make(10**7, PrioritizedReplayBuffer), range(100)))) < 20_000
+
+
+class Tagged(PrioritizedReplayBuffer):
+    pass
+
+
+def test_a_subclass_keeps_its_class_and_attributes():
+    buffer = make(5, Tagged)
+    buffer.tag = "mine"
+    loaded = copy.deepcopy(buffer)
+    assert (type(loaded), loaded.tag, loaded.alpha) == (Tagged, "mine", 0.6)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda state: state.update(format_version=99), "Upgrade"),
+        (lambda state: state["engine"]["pool"]["chunks"].clear(), "damaged"),
+        (lambda state: state["engine"]["queues"]["records"][0][:, 3].fill(-5), "damaged"),
+        (lambda state: state["engine"]["queues"]["records"][0][:, 1].fill(99), "damaged"),
+        (lambda state: state["engine"]["queues"]["front"].fill(10**6), "damaged"),
+        (lambda state: state["engine"]["queues"]["leaves"][0].fill(np.nan), "damaged"),
+        (lambda state: state["engine"]["windows"]["cursors"][:, 1].fill(0), "damaged"),
+    ],
+)
+def test_a_damaged_state_never_reaches_a_kernel(damage, message):
+    state = fill(make(9, PrioritizedReplayBuffer), range(20)).__getstate__()
+    damage(state)
+    with pytest.raises(ValueError, match=message):
+        object.__new__(PrioritizedReplayBuffer).__setstate__(state)
+
+
+def test_the_package_works_with_no_writable_cache_folder():
+    # The one locator left applies only inside IPython, so Numba finds no folder.
+    environment = {**os.environ, "NUMBA_CACHE_LOCATOR_CLASSES": "IPythonCacheLocator"}
+    script = (
+        "import numpy as np; from sb3_mrm.rules.auto import _label_by_signs as label; out = np.zeros(2, int);"
+        "label(np.array([[0.], [1.]]), np.zeros((1, 3)), np.eye(1), np.zeros(1), out); print(out)"
+    )
+    assert (
+        subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).strip() == "[0 1]"
+    )

@@ -1,0 +1,235 @@
+"""The buffers inside unmodified SB3 and sb3-contrib algorithms."""
+
+import copy
+import pickle
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from sb3_contrib import QRDQN, TQC, CrossQ
+from stable_baselines3 import DDPG, DQN, SAC, TD3
+from stable_baselines3.common.callbacks import ConvertCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.utils import polyak_update
+from stable_baselines3.common.vec_env import VecNormalize
+from torch.nn import functional as F
+
+from sb3_mrm import PartitionedReplayBuffer, PartitionStatsCallback, PrioritizedReplayBuffer
+from sb3_mrm.buffers.stock_adapter import StockAdapter
+from tests.buffers.streams import assert_same, fill, make, snapshot
+from tests.buffers.test_against_sb3 import OBSERVATIONS, noise_env
+
+
+def build(algorithm, env=None, buffer=PartitionedReplayBuffer, policy="MlpPolicy", options=None, **keywords):
+    env = env or ("CartPole-v1" if issubclass(algorithm, DQN | QRDQN) else "Pendulum-v1")
+    options = {"buffer_size": 150, "learning_starts": 20, "batch_size": 16, "seed": 0, **(options or {})}
+    return algorithm(
+        policy,
+        env,
+        replay_buffer_class=buffer,
+        replay_buffer_kwargs=keywords,
+        policy_kwargs={"net_arch": [16]},
+        **options,
+    )
+
+
+def all_priorities(model):
+    return np.concatenate([model.replay_buffer.priorities(label) for label in model.replay_buffer.labels])
+
+
+def step(optimizer, loss, clip=None):
+    optimizer.zero_grad()
+    loss.backward()
+    if clip:
+        th.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], clip)
+    optimizer.step()
+
+
+def target_of(model, batch, next_values):
+    discounts = model.gamma if batch.discounts is None else batch.discounts
+    return batch.rewards + (1 - batch.dones) * discounts * next_values
+
+
+class ExplicitDQN(DQN):
+    def train(self, gradient_steps, batch_size):
+        batch = self.replay_buffer.draw(batch_size)
+        with th.no_grad():
+            target = target_of(self, batch, self.q_net_target(batch.next_observations).amax(1, keepdim=True))
+        values = self.q_net(batch.observations).gather(1, batch.actions)
+        losses = F.smooth_l1_loss(values, target, reduction="none")
+        step(self.policy.optimizer, (losses * batch.weights).mean(), self.max_grad_norm)
+        if self.replay_buffer.prioritized:
+            self.replay_buffer.update_priorities(batch.handles, values - target)
+
+
+class ExplicitSAC(SAC):
+    def train(self, gradient_steps, batch_size):
+        batch = self.replay_buffer.draw(batch_size)
+        actions, log_odds = self.actor.action_log_prob(batch.observations)
+        temperature = self.log_ent_coef.detach().exp()
+        step(
+            self.ent_coef_optimizer,
+            -(self.log_ent_coef * (log_odds[:, None] + self.target_entropy).detach()).mean(),
+        )
+        with th.no_grad():
+            next_actions, next_log_odds = self.actor.action_log_prob(batch.next_observations)
+            next_values = th.minimum(*self.critic_target(batch.next_observations, next_actions))
+            target = target_of(self, batch, next_values - temperature * next_log_odds[:, None])
+        errors = [values - target for values in self.critic(batch.observations, batch.actions)]
+        step(self.critic.optimizer, 0.5 * sum((error**2 * batch.weights).mean() for error in errors))
+        if self.replay_buffer.prioritized:
+            self.replay_buffer.update_priorities(batch.handles, (errors[0].abs() + errors[1].abs()) / 2)
+        values = th.minimum(*self.critic(batch.observations, actions))
+        step(self.actor.optimizer, (temperature * log_odds[:, None] - values).mean())
+        polyak_update(self.critic.parameters(), self.critic_target.parameters(), self.tau)
+
+
+@pytest.mark.parametrize(("stock", "explicit", "steps"), [(DQN, ExplicitDQN, 600), (SAC, ExplicitSAC, 90)])
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"buffer": PrioritizedReplayBuffer},
+        {"alpha": 0.7, "bias_correction": 0.5, "n_steps": 3, "gamma": 0.99},
+        {"bias_correction": 1},
+    ],
+)
+def test_stock_training_equals_an_explicit_loop(stock, explicit, steps, keywords):
+    ours, oracle = (build(algorithm, **keywords).learn(steps) for algorithm in (stock, explicit))
+    th.testing.assert_close(ours.policy.state_dict(), oracle.policy.state_dict(), rtol=1e-6, atol=1e-7)
+    np.testing.assert_allclose(all_priorities(ours), all_priorities(oracle), rtol=1e-5)
+    assert ours.replay_buffer.draw(16).weights.std() > 0
+
+
+@pytest.mark.parametrize("algorithm", [DQN, QRDQN, SAC, TD3, DDPG, TQC, CrossQ])
+def test_unweighted_partitions_work_everywhere(algorithm):
+    model = build(algorithm).learn(40)
+    assert (
+        sum(stats["sampled"] for stats in model.replay_buffer.stats().values()) == 16 * model._n_updates > 0
+    )
+
+
+@pytest.mark.parametrize("algorithm", [TD3, DDPG, CrossQ])
+def test_priorities_reach_the_other_critic_algorithms(algorithm):
+    assert len(set(all_priorities(build(algorithm, buffer=PrioritizedReplayBuffer).learn(40)))) > 20
+
+
+class LeavesPyTorch(DQN):
+    def train(self, gradient_steps, batch_size):
+        self.replay_buffer.sample(batch_size).rewards.numpy()
+
+
+@pytest.mark.parametrize("algorithm", [QRDQN, TQC, LeavesPyTorch])
+@pytest.mark.parametrize("keywords", [{"alpha": 0.6}, {"bias_correction": 1}])
+def test_algorithms_that_cannot_take_weights_fail_in_their_first_updates(algorithm, keywords):
+    with pytest.raises(RuntimeError, match="without alpha and bias_correction"):
+        build(algorithm, **keywords).learn(40)
+
+
+def test_looking_at_batches_changes_no_priority_and_raises_nothing():
+    def look(*_):
+        before = all_priorities(model)
+        for _ in range(8):
+            batch = model.replay_buffer.sample(16) if len(before) else None
+        if batch:
+            values = model.q_net(batch.observations).gather(1, batch.actions)
+            F.smooth_l1_loss(values, batch.rewards + 1).item()
+            (values - batch.rewards).abs().mean().item()
+            rewards = batch.rewards
+            assert th.cat([rewards, model.replay_buffer.sample(2).rewards]).sum() == 18
+            assert repr(rewards[0]) == "tensor([1.])" and f"{rewards.mean():.1f}" == "1.0"
+            assert type(copy.deepcopy(rewards)) is type(pickle.loads(pickle.dumps(rewards))) is th.Tensor
+        assert_same(all_priorities(model), before)
+        return True
+
+    model = build(DQN, buffer=PrioritizedReplayBuffer)
+    model.learn(40, ConvertCallback(look))
+    assert len(set(all_priorities(model))) > 5
+
+
+@pytest.mark.parametrize("shape", [(4, 1), (4,)])
+def test_weights_are_not_broadcast(shape):
+    batch = fill(make(), range(4)).draw(4)._replace(weights=th.tensor([[1.0], [0], [0], [0]]))
+    values = th.tensor([3.0, 5, 7, 9], requires_grad=True)
+    F.mse_loss(values.reshape(shape), StockAdapter().track(batch, None).reshape(shape)).backward()
+    assert values.grad.tolist() == [2 * 3 / 4, 0, 0, 0]
+
+
+def test_the_models_seed_reproduces_a_run():
+    first, again, other = (build(DQN, alpha=0.5, options={"seed": seed}).learn(100) for seed in (1, 1, 2))
+    assert_same(first.policy.state_dict(), again.policy.state_dict())
+    assert_same(first.replay_buffer.draw(16), again.replay_buffer.draw(16))
+    assert first.replay_buffer.stats() != other.replay_buffer.stats()
+
+
+@pytest.mark.parametrize("name", ["discrete", "multi_discrete", "multi_binary", "dict"])
+def test_every_observation_space_trains_with_everything_on(name):
+    env, policy = (
+        noise_env(OBSERVATIONS[name] if name != "discrete" else gym.spaces.Discrete(5), n_envs=2),
+        "MlpPolicy",
+    )
+    if name == "dict":
+        vector_only = gym.spaces.Dict({key: OBSERVATIONS[name][key] for key in ("state", "vector")})
+        env, policy = (
+            VecNormalize(noise_env(vector_only, n_envs=2), norm_obs_keys=["vector"]),
+            "MultiInputPolicy",
+        )
+    model = build(DQN, env, policy=policy, alpha=0.6, n_steps=9, gamma=0.99, options={"learning_starts": 0})
+    assert len(set(all_priorities(model.learn(80)))) > 5
+
+
+def test_timeouts_bootstrap_from_the_true_last_observation():
+    env = make_vec_env("MountainCar-v0", env_kwargs={"max_episode_steps": 3})
+    model = build(DQN, env, rule="uniform", options={"optimize_memory_usage": True}).learn(12)
+    stored = model.replay_buffer.transitions("all")
+    assert not stored.dones.any()
+    assert (stored.observations[::3, 1] == 0).all() and (stored.next_observations[:, 1] != 0).all()
+
+
+@pytest.mark.filterwarnings("ignore:The last trajectory")
+@pytest.mark.parametrize("how", ["learn again", "optimize_memory_usage", "save and load"])
+def test_no_window_spans_two_calls_of_learn(how, tmp_path):
+    options = {"optimize_memory_usage": how == "optimize_memory_usage"}
+    model = build(DQN, "MountainCar-v0", rule="uniform", n_steps=3, gamma=0.5, options=options).learn(4)
+    if how == "save and load":
+        model.save(tmp_path / "model")
+        model.save_replay_buffer(tmp_path / "buffer")
+        model = DQN.load(tmp_path / "model", gym.make("MountainCar-v0"))
+        model.load_replay_buffer(tmp_path / "buffer")
+    stored = model.learn(4).replay_buffer.transitions("all")
+    assert stored.discounts[:, 0].tolist() == [1 / 8, 1 / 8, 1 / 4, 1 / 2, 1 / 8, 1 / 8]
+    assert not stored.dones.any()
+
+
+@pytest.mark.parametrize("rule", ["auto", "cart_pole"])
+def test_a_model_loads_with_a_buffer_of_one(rule, tmp_path):
+    build(DQN, rule=rule).save(tmp_path / "model")
+    model = DQN.load(tmp_path / "model", gym.make("CartPole-v1"), buffer_size=1).learn(40)
+    assert model.replay_buffer.size() == 1
+
+
+@pytest.mark.parametrize("labels", [(0, 7), (False, True), (None, 0.5)])
+def test_labels_survive_the_json_in_a_saved_model(labels, tmp_path):
+    class Labels(gym.Wrapper):
+        def step(self, action):
+            *outcome, _ = super().step(action)
+            return *outcome, {"kind": labels[action]}
+
+    build(DQN, rule="info:kind", quotas=dict.fromkeys(labels, 1)).save(tmp_path / "model")
+    model = DQN.load(tmp_path / "model", Labels(gym.make("CartPole-v1"))).learn(40)
+    assert model.replay_buffer.labels == labels
+    assert all(model.replay_buffer.transitions(label).actions.mean() == at for at, label in enumerate(labels))
+
+
+def test_the_callback_logs_each_partition(capsys):
+    long_name = "a label far longer than the console table can show "
+    labels = [long_name + "1", long_name + "2", "ended"]
+    rule = lambda t: labels[2 if t.terminated else t.action]  # noqa: E731
+    model = build(DQN, rule=rule, quotas=dict.fromkeys(labels, 1), options={"verbose": 1})
+    model.learn(100, PartitionStatsCallback(), log_interval=1)
+    stats, logged = snapshot(model.replay_buffer)[1]["ended"], model.logger.name_to_value
+    assert logged["replay_fill/ended"] == stats["stored"] / 150 > 0
+    assert all(logged[f"replay_{key}/ended"] == stats[key] for key in ("arrivals", "sampled_share", "age"))
+    assert "replay_sampled_share/" in capsys.readouterr().out
+    with pytest.raises(TypeError, match="replay_buffer_class"):
+        build(DQN, buffer=None).learn(1, PartitionStatsCallback())
