@@ -1,6 +1,8 @@
 """The ``sb3-mrm`` command. Each subcommand imports what it needs, so that ``--help`` is instant."""
 
 import argparse
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -8,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from sb3_mrm import __version__
+from sb3_mrm.checks import whole_number
 from sb3_mrm.extras import MissingExtraError, require
 from sb3_mrm.study import limits
 from sb3_mrm.zoo.errors import SettingsError
@@ -28,7 +31,7 @@ class _Parser(argparse.ArgumentParser):
 def _whole(low: int, high: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
         try:
-            return limits.whole_number(text, low, high)
+            return whole_number("it", text, low, high)
         except ValueError as error:
             raise argparse.ArgumentTypeError(error) from None
 
@@ -108,6 +111,9 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def _run(command: str, **options: Any) -> int:
+    # Searching the libraries' objects for garbage, while they load and at exit, costs over a second.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     if command != "report" and options["scheduler"] is None:
         from sb3_mrm.study.engines import warm_up
 

@@ -3,6 +3,7 @@
 An engine's ``execute`` blocks until the run ends, and up to ``jobs`` threads may call it at once.
 """
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -83,6 +84,11 @@ class LocalEngine:
     def close(self) -> None:
         with self._starting:
             self._closed = True
+        idle = [self._idle.get() for _ in range(self._idle.qsize())]
+        for _, pipe in idle:
+            pipe.close()  # these may tidy up and leave by themselves
+        for process, _ in idle:
+            process.join(1)
         for process in self._processes:
             process.kill()
 
@@ -169,6 +175,8 @@ def _execute(pickled_run: bytes, on_progress: OnProgress) -> dict[str, Any] | st
         return pickle.loads(pickled_run)(on_progress)
     except (Exception, SystemExit):
         return traceback.format_exc()
+    finally:
+        gc.collect()  # a model and its callbacks refer to each other, and hold the buffer
 
 
 def _serve(pipe: Any) -> None:
@@ -178,6 +186,7 @@ def _serve(pipe: Any) -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C stops
     threading.Thread(target=end_with_parent, daemon=True).start()
+    gc.freeze()  # so that collecting skips the libraries' objects
     with suppress(EOFError, ConnectionError):
         while True:
             pipe.send(_execute(pipe.recv(), pipe.send))

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from sb3_mrm.study import limits
+from sb3_mrm.checks import whole_number
 from sb3_mrm.zoo.errors import Place
 
 ARM_KEYS = ("algo", "env", "conf", "seeds")
@@ -53,7 +53,7 @@ class Entries:
         if self.values.get(key) is None:
             return default
         try:
-            return limits.whole_number(self.values[key], low, high)
+            return whole_number(key, str(self.values[key]), low, high)
         except ValueError as error:
             raise self.at(key).error(str(error)) from None
 

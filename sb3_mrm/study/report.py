@@ -14,7 +14,6 @@ from rich.text import Text
 
 from sb3_mrm.study import plots, tables
 from sb3_mrm.study.folder import StudyFolder, write_atomically
-from sb3_mrm.study.measures import METRICS
 from sb3_mrm.study.results import Results
 
 
@@ -42,6 +41,7 @@ def write_outputs(folder: StudyFolder) -> None:
     verdict = tables.verdict(results)
     problems = [f"Failed, and left out: {failure}" for failure in results.failures]
     problems += [f"{results.unfinished} runs have not finished yet."] if results.unfinished else []
+    overview = tables.overview(results, [*tables.RESULTS, plan.metric])
     partitions = [tables.partitions(one) for one in results.arms if one.partitions]
     detailed = dict.fromkeys([plan.metric, "successes", "final_return"])
     template = jinja2.Template(
@@ -51,7 +51,13 @@ def write_outputs(folder: StudyFolder) -> None:
         plan=plan,
         verdict=verdict,
         problems=problems,
-        overview=tables.overview(results, METRICS),
+        overview=overview,
+        training=[
+            tables.overview(
+                results, tables.TRAINING, "Training: the last tenth of the episodes, and the time"
+            ),
+            tables.overview(results, tables.THRESHOLD, "Threshold: a run that never reaches it counts whole"),
+        ],
         statistics=[tables.statistics(results, metric) for metric in detailed if results.scores(metric)],
         partitions=partitions,
         unsplit=[one.arm.name for one in results.arms if one.rows and not one.partitions],
@@ -63,7 +69,7 @@ def write_outputs(folder: StudyFolder) -> None:
     write_atomically(out / "report.html", page)
 
     written = [out / name for name in ("report.html", "runs.csv", "curves.png", "agent.gif")]
-    show([*partitions, tables.overview(results)], [*problems, *verdict])
+    show([*partitions, overview], [*problems, *verdict])
     print("Wrote", ", ".join(str(path) for path in written if path.exists()))
 
 

@@ -12,7 +12,9 @@ from sb3_mrm.study.measures import METRICS
 from sb3_mrm.study.results import ArmResults, Results
 from sb3_mrm.study.statistics import FEWEST_RUNS, compare, summarise
 
-_OVERVIEW = ("successes", "final_return", "final_success_rate", "auc")
+RESULTS = ("successes", "final_return", "final_success_rate", "auc")
+TRAINING = ("training_return", "training_success_rate", "loss", "seconds")
+THRESHOLD = ("reached_threshold", "steps_to_threshold", "episodes_to_threshold")
 
 
 class Table(NamedTuple):
@@ -28,25 +30,25 @@ def figure(value: float | None) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def overview(results: Results, metrics: Iterable[str] = _OVERVIEW) -> Table:
+def overview(results: Results, metrics: Iterable[str], title: str = "Mean ± SD over the runs") -> Table:
     """Each arm's mean and SD, and the references."""
-    scores = {metric: results.scores(metric) for metric in dict.fromkeys([*metrics, results.plan.metric])}
-    scores = {metric: by_arm for metric, by_arm in scores.items() if by_arm}
+    scores = {metric: by_arm for metric in metrics if (by_arm := results.scores(metric))}
 
-    def cell(values: np.ndarray | None) -> str:
-        if values is None:
+    def cell(metric: str, name: str) -> str:
+        if (values := scores[metric].get(name)) is None:
             return "-"
+        if metric == "reached_threshold":
+            return f"{values.sum():.0f} of {len(values)}"
         return figure(values.mean()) + (f" ± {figure(values.std(ddof=1))}" if len(values) > 1 else "")
 
     rows = [
-        [one.arm.name, str(len(one.rows)), *(cell(by_arm.get(one.arm.name)) for by_arm in scores.values())]
+        [one.arm.name, str(len(one.rows)), *(cell(metric, one.arm.name) for metric in scores)]
         for one in results.arms
     ]
     for name, known in results.plan.references.items():
-        rows.append([name, "ref.", *(figure(known.get(metric)) for metric in scores)])
-    return Table(
-        "Mean ± SD over the runs", ["arm", "runs", *(name.replace("_", " ") for name in scores)], rows
-    )
+        if known.keys() & scores:
+            rows.append([name, "ref.", *(figure(known.get(metric)) for metric in scores)])
+    return Table(title, ["arm", "runs", *(name.replace("_", " ") for name in scores)], rows)
 
 
 def statistics(results: Results, metric: str) -> Table:

@@ -20,6 +20,8 @@ from sb3_mrm.zoo.yaml_files import read_yaml
 
 OUR_YAMLS = Path(hyperparams.__file__).parent
 _ZOO_YAMLS = Path(rl_zoo3.__file__).parent / "hyperparams"
+MAX_ENVS = 4096
+_SHARED = {"n_steps", "gamma"}  # by the model and its buffer
 _DQN_FAMILY = ("dqn", "mrm_dqn", "qmix_dqn")
 
 # Keys that the Zoo reads itself, with their types, and arguments that it alone may pass.
@@ -74,12 +76,19 @@ class Block:
         new, places = _checked(changes, types, place, f"setting of {self.algo}")
         if isinstance(name := new.get("replay_buffer_class"), str):
             new["replay_buffer_class"] = _class_expression(name, places["replay_buffer_class"])
+        if not 1 <= new.get("n_envs", 1) <= MAX_ENVS:
+            raise places["n_envs"].error(f"expected 1 to {MAX_ENVS:,} envs.")
         block = replace(self, values=self.values | new, places=self.places | places)
 
+        block.evaluated("policy_kwargs")  # a slip in it is reported with its line
         if "replay_buffer_kwargs" in new:
             block._adopt_buffer_kwargs(new)
         elif block.buffer_class is not self.buffer_class:
             block.values.pop("replay_buffer_kwargs", None)  # they were written for the other class
+        elif isinstance(kwargs := block.values.get("replay_buffer_kwargs"), dict):
+            block = block.with_buffer_kwargs(
+                **{key: new[key] for key in _SHARED & kwargs.keys() & new.keys()}
+            )
         return block
 
     def with_buffer_kwargs(self, **changes: Any) -> "Block":
@@ -100,7 +109,7 @@ class Block:
         kwargs, _ = _checked(self.buffer_kwargs, types, place, f"argument of {cls.__name__}")
         if not isinstance(new["replay_buffer_kwargs"], str):
             self.values["replay_buffer_kwargs"] = kwargs
-        for key in kwargs.keys() & {"n_steps", "gamma"}:
+        for key in _SHARED & kwargs.keys():
             if new.get(key, kwargs[key]) != kwargs[key]:
                 raise (place / key).error(f"{kwargs[key]} differs from the model's {new[key]}; keep one.")
             self.values[key] = kwargs[key]
@@ -203,17 +212,21 @@ def _checked(
 
 def _as_declared(value: Any, annotation: Any, place: Place) -> Any:
     """Turn ``1e5`` into the integer that an argument wants, and refuse text where it wants a number."""
-    types = get_args(annotation) or (annotation,)
-    if bool in types and str not in types and isinstance(value, str):
+    types = set(get_args(annotation) or [annotation])
+    if types == {bool} and value not in (True, False):
         raise place.error(f"expected true or false, without quotes, not {value!r}.")
-    if not isinstance(value, str | float) or not (int in types or float in types):
+    if not types & {int, float} or (value is None and type(None) in types):
         return value
     try:
-        number = float(value)
+        number = float(str(value))
     except ValueError:
-        if str in types or str(value).startswith("lin_"):
+        if isinstance(value, str):
+            is_valid = str in types or value.startswith("lin_")
+        else:  # such as [1, episode], or a schedule
+            is_valid = value is not None and not types <= {int, float, type(None)}
+        if is_valid:
             return value
-        raise place.error(f"expected a number such as 1000, 0.5 or 1e-4, not {value!r}.") from None
+        raise place.error(f"expected a number such as 1000, 0.5 or 1e-4, not {value!r:.60}.") from None
     if float in types:
         return number
     if not number.is_integer():

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any
+from unicodedata import normalize
 
 
 class SettingsError(ValueError):
@@ -40,7 +41,7 @@ class Place:
         if name in valid:
             return name
         by_folded = {option.casefold(): option for option in valid}
-        folded = str(name).strip().casefold()
+        folded = normalize("NFKC", str(name)).strip().casefold()
         if folded in by_folded:
             return by_folded[folded]
         nearest = get_close_matches(folded, by_folded, n=1, cutoff=0)

@@ -14,6 +14,7 @@ from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_mrm.rules import resolve_partitions
@@ -36,6 +37,8 @@ class BlockManager(ExperimentManager):
         values: dict[str, Any] = {"n_timesteps": self.n_timesteps} | self.block.values
         if "env_kwargs" in values and self._eval_env_kwargs_args is None:
             self.eval_env_kwargs = values["env_kwargs"]
+        if values.get("replay_buffer_class", "") is None:  # enjoy cannot read that back
+            del values["replay_buffer_class"]
         return deepcopy(values), OrderedDict(sorted(values.items()))
 
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
@@ -51,7 +54,14 @@ class BlockManager(ExperimentManager):
         hyperparams = super()._preprocess_action_noise(hyperparams, saved_hyperparams, env)
         policy = hyperparams.get("policy") or self._policy_for(env.observation_space)
         if isinstance(policy, str):
-            policy = self.block.place_of("policy").choose(policy, ALGOS[self.algo].policy_aliases, "policy")
+            aliases = ALGOS[self.algo].policy_aliases
+            policy = self.block.place_of("policy").choose(policy, aliases, "policy")
+            place, valid = self.block.place_of("policy_kwargs"), parameters(aliases[policy])
+            if typed := place.mapping(hyperparams.get("policy_kwargs")):
+                kind = f"argument of {policy}"
+                hyperparams["policy_kwargs"] = {
+                    (place / key).choose(key, valid, kind): typed[key] for key in typed
+                }
         self._check_buffer(env)
         return self.in_step_with_buffer(hyperparams | {"policy": policy})
 
@@ -114,6 +124,7 @@ class ModelBuilder(BlockManager):
         self.block = block
 
     def build(self) -> BaseAlgorithm:
+        set_random_seed(self.seed)  # as the Zoo's train does, before any env exists
         with redirect_stdout(io.StringIO()):
             built = self.setup_experiment()
         assert built is not None

@@ -5,6 +5,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from sb3_mrm.extras import require
+from sb3_mrm.zoo.errors import Place
 
 _IN_LOGIN = re.compile(r"(://[^:/\s]*):(.*)(?=@)")
 _IN_QUERY = re.compile(r"(?<=[?&])password=([^&]*)&?")
@@ -22,15 +23,14 @@ def hide_password(argument: str) -> str:
     if typed is None or url is None or url[0].startswith("http"):
         return argument
     sqlalchemy = require("sqlalchemy", "zoo")
-    login = sqlalchemy.make_url(url[0])
+    try:
+        login = sqlalchemy.make_url(url[0]).translate_connect_args(username="user", database=None)
+    except (ValueError, sqlalchemy.exc.ArgumentError):
+        raise Place(url[0]).error("expected a URL such as postgresql://USER@HOST:PORT/DATABASE.") from None
 
     @sqlalchemy.event.listens_for(sqlalchemy.Engine, "do_connect")
     def supply(dialect: Any, record: Any, arguments: Any, keywords: dict[str, Any]) -> None:
-        if all(
-            keywords.get(key) == value
-            for key, value in login.translate_connect_args(username="user").items()
-            if key != "database"
-        ):
+        if login.items() <= keywords.items():
             keywords["password"] = unquote(typed.groups()[-1])
 
     return without_password(argument)

@@ -77,4 +77,6 @@ def open_database(url: str, heartbeat: int = HEARTBEAT_SECONDS) -> optuna.storag
         except (errors.IntegrityError, errors.ProgrammingError):
             return connect()  # another machine was creating the tables at the same moment
     except (errors.SQLAlchemyError, ImportError, ValueError) as error:
-        raise Place("--storage").error(f"cannot open {url}: {getattr(error, 'orig', error)}") from error
+        raise Place("--storage").error(
+            f"cannot open the database: {getattr(error, 'orig', error)}"
+        ) from error

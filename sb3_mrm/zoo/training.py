@@ -91,15 +91,27 @@ class TrainingManager(BlockManager):
             print(f"Loading the checkpoint's replay buffer, {path}")
             model.load_replay_buffer(path, truncate_last_traj=self.truncate_last_trajectory)
         if self.partitions is not None:
-            saved = [str(label) for label in getattr(model.replay_buffer, "labels", ["uniform"])]
-            wanted = [str(label) for label in self.partitions.labels]
-            if sorted(saved) != sorted(wanted):
-                raise self.block.place_of("replay_buffer_kwargs").error(
-                    f"the saved buffer has the partitions {saved}, not {wanted}. "
-                    "Use the rule that it was saved with, or move the buffer's .pkl file away."
-                )
-            model.replay_buffer.set_quotas(dict(zip(wanted, self.partitions.quotas, strict=True)))
+            self._adopt_quotas(model.replay_buffer, model.gamma)
         return model
+
+    def _adopt_quotas(self, buffer: Any, gamma: float) -> None:
+        """Give a loaded buffer the block's quotas. Its other settings cannot change, and so must agree."""
+        labels, capacities, kwargs = (
+            self.partitions.labels,
+            self.partitions.capacities,
+            self.block.buffer_kwargs,
+        )
+        wanted = {"labels": labels, "n_steps": self.block.values.get("n_steps", 1)}
+        wanted |= {"capacities": capacities and dict(zip(labels, capacities, strict=True))}
+        wanted |= {key: kwargs.get(key, 0) for key in ("alpha", "bias_correction")}
+        wanted |= {"gamma": gamma} if wanted["n_steps"] > 1 else {}
+        for key, value in wanted.items():
+            if (saved := getattr(buffer, key, None)) != value:
+                raise self.block.place_of("replay_buffer_kwargs").error(
+                    f"the saved buffer has {key} {saved}, not {value}. "
+                    "Use the settings that it was saved with, or move its .pkl file away."
+                )
+        buffer.set_quotas(self.partitions.quotas)
 
     def hyperparameters_optimization(self) -> None:
         zoo_sampler = HYPERPARAMS_SAMPLER[_SEARCHED_LIKE.get(self.algo, self.algo)]

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from sb3_mrm.zoo.errors import Place
+from sb3_mrm.zoo.errors import Place, SettingsError
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 200_000
@@ -57,6 +57,10 @@ def read_yaml(path: Path) -> tuple[dict[Any, Any], Place]:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = ", ".join(filter(None, [error.context, error.problem]))
         raise Place(f"{path}{line}").error(f"this is not valid YAML: {problem}.") from error
+    except SettingsError:
+        raise
+    except ValueError as error:
+        raise place.error(f"a value does not fit its form ({error}); put it in quotes.") from error
     except RecursionError as error:
         raise place.error("values are nested too deeply, or an alias contains itself.") from error
 

@@ -1,0 +1,1 @@
+from tests.zoo.workspace import command, folder  # noqa: F401

@@ -1,0 +1,132 @@
+"""Reading Zoo YAMLs, and building models from their blocks."""
+
+import gymnasium as gym
+import pytest
+import yaml
+from stable_baselines3.common.buffers import ReplayBuffer
+
+from sb3_mrm.zoo import register_algorithms
+from sb3_mrm.zoo.blocks import OUR_YAMLS, Block, find_block
+from sb3_mrm.zoo.errors import Place, SettingsError
+from sb3_mrm.zoo.manager import ModelBuilder
+from sb3_mrm.zoo.yaml_files import read_yaml
+
+HERE = Place("test")
+OUR_ENVS = [env for env in gym.registry if env.startswith("sb3_mrm/")]
+PARTITIONED = "  replay_buffer_class: PartitionedReplayBuffer\n  replay_buffer_kwargs: "
+CLEAN = """\
+CartPole-v1:
+  n_timesteps: 100000
+  learning_rate: 0.0001
+  batch_size: 64
+  policy_kwargs: {net_arch: [100]}
+"""
+
+
+@pytest.fixture(autouse=True)
+def algorithms():
+    register_algorithms()
+
+
+def block_of(tmp_path, content, algo="dqn"):
+    path = tmp_path / "zoo.yml"
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return find_block(algo, "CartPole-v1", str(path))
+
+
+def build(block, **changes):
+    return ModelBuilder(block.override(changes, HERE), 0, "cpu").build()
+
+
+@pytest.mark.parametrize("algo", ["dqn", "mrm_dqn", "qmix_dqn", "recurrent_ddqn"])
+@pytest.mark.parametrize("env", [*OUR_ENVS, "FrozenLake-v1", "CartPole-v1"])
+def test_every_env_has_a_block_that_trains(algo, env):
+    small = {"learning_starts": 60, "buffer_size": 1000, "train_freq": 40, "gradient_steps": 1}
+    model = build(find_block(algo, env), **small, **({} if algo == "dqn" else {"compile": False}))
+    assert model.learn(120)._n_updates > 0
+
+
+@pytest.mark.parametrize("algo", ["dqn", "mrm_dqn", "qmix_dqn"])
+def test_our_envs_are_listed(algo):
+    assert set(read_yaml(OUR_YAMLS / f"{algo}.yml")[0]) >= {"default", *OUR_ENVS}
+
+
+def test_the_stock_zoo_reads_dqn_yml_as_we_do():
+    assert yaml.safe_load((OUR_YAMLS / "dqn.yml").read_text()) == read_yaml(OUR_YAMLS / "dqn.yml")[0]
+
+
+def test_the_default_block_suits_dict_observations():
+    wrapper = {"gymnasium.wrappers.TimeAwareObservation": {"flatten": False}}
+    model = build(find_block("dqn", "FrozenLake-v1"), env_wrapper=[wrapper])
+    assert type(model.policy).__name__ == "MultiInputPolicy"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.replace("100000", "1e5").replace("0.0001", "1e-4").replace("[100]", "[1E2]"),
+        CLEAN.replace("100000", "!!float 1e5").replace("64", "64.0").replace("0.0001", "'1e-4'"),
+        CLEAN.replace("100000", "100_000").replace("64", "064"),
+        CLEAN.replace("batch_size", "Batch_Size").replace("CartPole", "cartpole"),
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+    ],
+)
+def test_a_file_as_people_type_it_gives_the_clean_block(tmp_path, content):
+    assert repr(block_of(tmp_path, content)) == repr(block_of(tmp_path, CLEAN))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("  gama: 0.9", r"zoo.yml, line 6 \(CartPole-v1 > gama\).*'gamma'"),
+        ("  double_q: true", "unknown setting of dqn"),
+        ("  batch_size: 32", "line 6.*given twice"),
+        ("  gamma: 0,99", "line 6.*expected a number"),
+        ("  gamma:", "line 6.*expected a number"),
+        ("  gamma: !!float high", "does not fit"),
+        ("  n_envs: 1e9", "1 to 4,096"),
+        ("  buffer_size: 1.5", "whole number"),
+        ("  optimize_memory_usage: 'false'", "true or false"),
+        ("\tgamma: 0.9", "line 6.*not valid YAML"),
+        ("  replay_buffer_class: PartitionReplayBuffer", "'PartitionedReplayBuffer'"),
+        ("  replay_buffer_kwargs: {rule: auto}", "need 'replay_buffer_class"),
+        (PARTITIONED + "{quota: 1}", "'quotas'"),
+        (PARTITIONED + "{rule: cartpole}", "line 7.*cart_pole"),
+        (PARTITIONED + "{gamma: 0.5}\n  gamma: 0.9", "differs"),
+        ("  frame_stack: 4\n  normalize: true", "line 6.*FrameStackObservation"),
+        ("  policy: MlpPolcy", "'MlpPolicy'"),
+        ("  env_kwargs: &loop [*loop]", "contains itself"),
+        ("  # caf\xe9".encode("cp1252") + b"\n", "UTF-8"),
+    ],
+)
+def test_a_mistake_is_named_with_its_place(tmp_path, line, message):
+    with pytest.raises(SettingsError, match=message):
+        build(block_of(tmp_path, CLEAN.encode() + (line.encode() if isinstance(line, str) else line)))
+
+
+def test_a_file_that_explodes_through_aliases_is_refused(tmp_path):
+    levels = [f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 10)}]" for n in range(12)]
+    with pytest.raises(SettingsError, match="200,000 values"):
+        block_of(tmp_path, "\n".join(["a0: &a0 0", *levels]))
+
+
+@pytest.mark.parametrize("algo", ["dqn", "mrm_dqn"])
+@pytest.mark.parametrize("kwargs", [{"n_steps": 3, "gamma": 0.9}, "dict(n_steps=3, gamma=0.9)"])
+def test_n_steps_and_gamma_are_one_setting_of_model_and_buffer(algo, kwargs):
+    changes = {"replay_buffer_class": "PartitionedReplayBuffer", "replay_buffer_kwargs": kwargs}
+    block = Block(algo, "CartPole-v1").override(changes | {"buffer_size": 100}, HERE)
+    for buffer_class in ("PartitionedReplayBuffer", "PrioritizedReplayBuffer", None):
+        model = build(block, gamma=0.5, replay_buffer_class=buffer_class)
+        assert (model.replay_buffer.n_steps, model.replay_buffer.gamma, model.gamma) == (3, 0.5, 0.5)
+
+
+def test_another_buffer_class_drops_the_old_ones_arguments():
+    block = find_block("dqn", "sb3_mrm/MountainCarShaped-v0")
+    assert type(build(block, replay_buffer_class=None).replay_buffer) is ReplayBuffer
+    assert "pushing_left" in build(block, replay_buffer_class="PartitionedReplayBuffer").replay_buffer.labels
+
+
+def test_priorities_are_refused_where_they_cannot_work():
+    with pytest.raises(SettingsError, match="its own loss"):
+        build(find_block("qrdqn", "CartPole-v1"), replay_buffer_class="PrioritizedReplayBuffer")
