@@ -27,7 +27,8 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     # Numba's cache misses edits to a callee in another file, so the cache's name covers the folder.
     function.__qualname__ += f"_{_kernel_checksum(Path(function.__code__.co_filename).parent):x}"
     # Reference counting costs more than the work itself in the smaller kernels.
-    dispatcher = numba.njit(function, _nrt=False, error_model="numpy", no_cfunc_wrapper=True)
+    options: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+    dispatcher = numba.njit(function, **options)
     with suppress(RuntimeError):  # No writable cache folder: compile in each process.
         dispatcher.enable_caching()
     return dispatcher
@@ -61,6 +62,14 @@ def _byte_pointer(_typing_context: Any, address: Any) -> Any:
 
 
 @intrinsic
+def _pointer_to(_typing_context: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.gep(context.make_array(array)(context, builder, arguments[0]).data, [arguments[1]])
+
+    return types.CPointer(array.dtype)(array, types.intp), generate
+
+
+@intrinsic
 def _copy_bytes(_typing_context: Any, target: Any, source: Any, count: Any) -> Any:
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
         to, start = (builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2])
@@ -69,6 +78,7 @@ def _copy_bytes(_typing_context: Any, target: Any, source: Any, count: Any) -> A
     return types.void(types.intp, types.intp, types.intp), generate
 
 
-# Inside kernels, byte_pointer(address) can be indexed and copy_bytes(target, source, count) is memcpy.
-byte_pointer: Any = _byte_pointer
-copy_bytes: Any = _copy_bytes
+# For use inside kernels.
+byte_pointer: Any = _byte_pointer  # (address): can be indexed.
+pointer_to: Any = _pointer_to  # (array, index): can be indexed.
+copy_bytes: Any = _copy_bytes  # (target address, source address, count).

@@ -63,78 +63,55 @@ class SequenceBatch(NamedTuple):
     partitions: np.ndarray
 
 
-def _gather(
-    engine: Engine, choice: Choice, env: VecNormalize | None, gamma: float, done_flags: int
-) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Time-major observations, action bytes, rewards, endings, and folded returns, dones and discounts."""
-    layout, pool, rows = engine.layout, engine.pool, len(choice.slots)
-    ids = np.empty(layout.id_count * rows, np.int32)
-    actions = np.empty((layout.action_count * rows, layout.action_bytes), np.uint8)
-    rewards = np.empty((layout.burn_in + layout.span, rows), np.float32)
-    endings = np.empty((2, rows), np.int64)
-    unpack(layout, choice.records, choice.slots, ids, actions, rewards, endings)
-
-    parts = pool.take(ids, (layout.id_count, rows))
-    observations: Any = parts[0]
-    if pool.is_dict:
-        observations = {field.key: part for field, part in zip(pool.fields, parts, strict=True)}
-    if env is not None:
-        observations = env.normalize_obs(observations)
-        # Step by step, before summing, because normalising also clips.
-        rewards[...] = env.normalize_reward(rewards)
-    folded = np.empty((3, layout.stride, rows), np.float32)
-    fold(layout, rewards, endings, gamma, done_flags, folded)
-    return observations, actions, rewards, endings, folded
-
-
-def gather_transitions(
+def gather(
     engine: Engine,
     choice: Choice,
     env: VecNormalize | None,
     gamma: float | None,
     done_flags: int,
     convert: Convert,
-) -> Batch:
-    both, actions, _, _, folded = _gather(engine, choice, env, 1.0 if gamma is None else gamma, done_flags)
+) -> Any:
+    """A :class:`Batch` or a :class:`SequenceBatch`, with ``convert`` applied to its arrays."""
+    records, work, weights, handles, partitions = choice
+    layout, rows = engine.layout, len(handles)
+    actions = np.empty((layout.action_count * rows, layout.action_bytes), np.uint8)
+    unpack(layout, records, work, actions)
+    actions = actions.view(engine.action.dtype)
+    observations = engine.pool.take(work.ids, (layout.id_count, rows))
+    if env is not None:
+        observations = env.normalize_obs(observations)
+        # Step by step, before summing, because normalising also clips.
+        work.rewards[...] = env.normalize_reward(work.rewards)
+    folded = np.empty((3, layout.stride * rows, 1), np.float32)
+    fold(layout, work, 1.0 if gamma is None else gamma, done_flags, folded)
+
+    if layout.is_sequence:
+        steps = np.arange(layout.stride)[:, None]
+        returns, dones, discounts = folded.reshape(3, layout.stride, rows)
+        return SequenceBatch(
+            _convert_dict(observations, ..., convert) if engine.pool.is_dict else convert(observations),
+            convert(actions.reshape(layout.action_count, rows, actions.shape[1])),
+            convert(work.rewards.copy()),
+            convert(records[work.slots, layout.state_at :].view(np.float32)),
+            convert(work.flags & BURNED_IN != 0),
+            convert(returns),
+            convert(dones),
+            convert(discounts),
+            convert(steps < work.lengths),
+            convert(np.minimum(steps + layout.n_steps, work.lengths)),
+            convert(weights),
+            handles,
+            partitions,
+        )
     if engine.pool.is_dict:
-        first, last = ({key: convert(part[side]) for key, part in both.items()} for side in range(2))
+        first, last = _convert_dict(observations, 0, convert), _convert_dict(observations, 1, convert)
     else:
-        first, last = convert(both[0]), convert(both[1])
-    columns = folded.reshape(3, len(actions), 1)
-    return Batch(
-        first,
-        convert(actions.view(engine.action.dtype)),
-        last,
-        convert(columns[1]),
-        convert(columns[0]),
-        None if gamma is None else convert(columns[2]),
-        convert(choice.weights),
-        choice.handles,
-        choice.partitions,
-    )
+        first, last = convert(observations[0]), convert(observations[1])
+    rewards, dones = convert(folded[0]), convert(folded[1])
+    discounts = None if gamma is None else convert(folded[2])
+    fields = first, convert(actions), last, dones, rewards, discounts, convert(weights), handles, partitions
+    return tuple.__new__(Batch, fields)  # Twice as quick as Batch(*fields).
 
 
-def gather_sequences(
-    engine: Engine, choice: Choice, env: VecNormalize | None, gamma: Any, done_flags: int, convert: Convert
-) -> SequenceBatch:
-    layout = engine.layout
-    observations, actions, step_rewards, (lengths, flags), folded = _gather(
-        engine, choice, env, gamma, done_flags
-    )
-    steps = np.arange(layout.stride)[:, None]
-    shape = (layout.action_count, len(lengths), *engine.action.sample_shape)
-    return SequenceBatch(
-        {key: convert(part) for key, part in observations.items()}
-        if engine.pool.is_dict
-        else convert(observations),
-        convert(np.ndarray(shape, engine.action.dtype, actions)),
-        convert(step_rewards),
-        convert(choice.records[choice.slots, layout.state_at :].view(np.float32)),
-        convert(flags & BURNED_IN != 0),
-        *map(convert, folded),
-        convert(steps < lengths),
-        convert(np.minimum(steps + layout.n_steps, lengths)),
-        convert(choice.weights),
-        choice.handles,
-        choice.partitions,
-    )
+def _convert_dict(observations: dict[str, np.ndarray], index: Any, convert: Convert) -> dict[str, Any]:
+    return {key: convert(part[index]) for key, part in observations.items()}

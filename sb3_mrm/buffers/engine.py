@@ -9,11 +9,14 @@ import numpy as np
 from sb3_mrm.buffers.intake import Intake
 from sb3_mrm.buffers.pool import Field, ObservationPool, PoolArrays, claim
 from sb3_mrm.buffers.queues import ADDED, STORED, QueueArrays, Queues, has_room, push
-from sb3_mrm.buffers.records import IDS, Layout
+from sb3_mrm.buffers.records import IDS, Layout, make_workspace
 from sb3_mrm.buffers.sampler import Choice, Sampler
 from sb3_mrm.buffers.windows import WindowArrays, Windows, advance
+from sb3_mrm.checks import whole_number
 from sb3_mrm.jit import entry_kernel
 from sb3_mrm.rules import Labeller
+
+MAX_BATCH_ROWS = 2**24
 
 # The arguments of ``add``, before ``states``.
 StepArguments = tuple[Any, Any, Any, Any, Any, Sequence[dict[str, Any]]]
@@ -33,6 +36,7 @@ class Engine:
         self.layout, self.action, self.pool = layout, action, pool
         self.labeller, self.queues, self.sampler = labeller, queues, sampler
         self._intake, self._windows = self._open_stream(n_envs)
+        self._work, self._request = make_workspace(layout, 1), (1, 1)
 
     def _open_stream(self, n_envs: int) -> tuple[Intake, Windows]:
         intake = Intake(n_envs, self.pool.fields, self.action, self.layout.state_size)
@@ -51,7 +55,7 @@ class Engine:
         rings = old.queues.arrays.rings
         self.queues.arrays.rings["oldest"] = rings["oldest"] + rings["count"]
         self.queues.arrays.quotas[:] = old.queues.arrays.quotas
-        self.sampler = old.sampler
+        self.sampler.arrays.random_state[:] = old.sampler.arrays.random_state
 
     def add(self, step: StepArguments, states: Any) -> None:
         self._intake.load(*step, states)
@@ -102,15 +106,18 @@ class Engine:
         finally:
             windows.let_go()
 
-    def choose(self, batch_size: int, batches: int, beta: float) -> Choice:
-        if self.stored:
-            return self.sampler.choose(self.queues, batch_size, batches, beta)
-        self._windows.cut_open()
-        if not self._windows.count:
+    def choose(self, batch_size: int, batches: int) -> Choice:
+        if (batch_size, batches) != self._request:
+            size = whole_number("batch_size", batch_size, 1, MAX_BATCH_ROWS)
+            rows = size * whole_number("batches", batches, 1, MAX_BATCH_ROWS // size)
+            self._work, self._request = make_workspace(self.layout, rows), (size, rows // size)
+        queues, windows = self.queues.arrays, self._windows
+        if queues.totals.item(STORED):
+            return self.sampler.choose(queues, self._work, self._request[0])
+        windows.cut_open()
+        if not windows.count:
             raise ValueError("The buffer is empty. Add a transition before sampling.")
-        return self.sampler.choose_open(
-            self._windows.arrays.closed[: self._windows.count], batch_size * batches
-        )
+        return self.sampler.choose_open(windows.arrays.closed[: windows.count], self._work)
 
     def state(self) -> dict[str, Any]:
         return {
@@ -119,7 +126,7 @@ class Engine:
             "previous_infos": cloudpickle.dumps(self._windows.previous_infos),
             "labeller": self.labeller.state(),
             "queues": self.queues.state(),
-            "generator": self.sampler.generator.bit_generator.state,
+            "sampler": self.sampler.state(),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -129,7 +136,7 @@ class Engine:
         held_ids = np.concatenate([self.queues.restore(state["queues"]), self._windows.held_ids()])
         self.pool.restore(state["pool"], held_ids)
         self.labeller = self.labeller.with_state(state["labeller"])
-        self.sampler.generator.bit_generator.state = state["generator"]
+        self.sampler.restore(state["sampler"])
 
 
 class _LabelTape(Labeller):

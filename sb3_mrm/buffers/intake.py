@@ -1,6 +1,6 @@
 """Checks the arguments of ``add`` and copies them into the plain arrays that kernels read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,8 +44,13 @@ class Intake:
                 _put(view, obs, "obs")
                 _put(next_view, next_obs, "next_obs")
             else:
-                _put(view, self._part(obs, key), f"obs[{key!r}]")
-                _put(next_view, self._part(next_obs, key), f"next_obs[{key!r}]")
+                try:
+                    part, next_part = obs[key], next_obs[key]
+                except (KeyError, IndexError, TypeError):
+                    keys = [each[0] for each in self._views]
+                    raise ValueError(f"This buffer takes Dict observations with the keys {keys}.") from None
+                _put(view, part, key)
+                _put(next_view, next_part, key)
         _put(self._actions, action, "action")
         _put(step.rewards, reward, "reward")
         _put(step.dones, done, "done")
@@ -55,12 +60,6 @@ class Intake:
             raise ValueError(f"infos must be a list with a dict for each of the {len(step.dones)} envs.")
         for env in step.dones.nonzero()[0].tolist():
             step.timeouts[env] = infos[env].get("TimeLimit.truncated", False)
-
-    def _part(self, observation: Any, key: str) -> Any:
-        if not (isinstance(observation, Mapping) and key in observation):
-            keys = [key for key, _, _ in self._views]
-            raise ValueError(f"This buffer was built for Dict observations with the keys {keys}.")
-        return observation[key]
 
 
 def _put(target: np.ndarray, value: Any, name: str) -> None:
@@ -84,4 +83,6 @@ def _put(target: np.ndarray, value: Any, name: str) -> None:
     with np.errstate(invalid="ignore"):
         target[...] = given
     if (target != given).any():
-        raise ValueError(f"{name} has values that the space's {target.dtype} cannot hold. Declare a wider space.")
+        raise ValueError(
+            f"{name} has values that the space's {target.dtype} cannot hold. Declare a wider space."
+        )

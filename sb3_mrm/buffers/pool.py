@@ -61,7 +61,8 @@ class ObservationPool:
         row_bytes = sum(field.size for field in self.fields)
         chunk_bits = min(expected_rows, _CHUNK_BYTES // max(row_bytes, 8)).bit_length()
         self._chunks: list[np.ndarray] = []
-        self._views: list[list[np.ndarray]] = []
+        self._chunk_rows = 1 << chunk_bits
+        self._views: list[dict[Any, np.ndarray]] = []
         no_ids = np.zeros(0, np.int32)
         self.arrays = PoolArrays(
             np.zeros(0, np.intp), no_ids, no_ids, np.zeros(2, np.int64), chunk_bits, row_bytes
@@ -70,46 +71,48 @@ class ObservationPool:
     def grow(self, chunk: np.ndarray | None = None) -> None:
         old = self.arrays
         if chunk is None:
-            chunk = np.empty((1 << old.chunk_bits, old.row_bytes), np.uint8)
+            chunk = np.empty((self._chunk_rows, old.row_bytes), np.uint8)
         known = len(old.chunk_addresses)
-        references, free_ids = np.zeros((2, (known + 1) << old.chunk_bits), np.int32)
+        references, free_ids = np.zeros((2, (known + 1) * self._chunk_rows), np.int32)
         references[: len(old.references)] = old.references
         free_ids[: old.counts[FREE]] = old.free_ids[: old.counts[FREE]]
         self._chunks[known:] = [chunk]
-        self._views[known:] = [[field.view(chunk) for field in self.fields]]
+        self._views[known:] = [{field.key: field.view(chunk) for field in self.fields}]
         addresses = np.append(old.chunk_addresses, np.intp(chunk.ctypes.data))
         self.arrays = old._replace(chunk_addresses=addresses, references=references, free_ids=free_ids)
 
-    def take(self, ids: np.ndarray, leading_shape: tuple[int, ...]) -> list[np.ndarray]:
-        """Each field of the rows ``ids`` (flat, int32), shaped as SB3 samples it."""
-        taken = []
-        for _, dtype, _, shape, offset, size in self.fields:
+    def take(self, ids: np.ndarray, leading_shape: tuple[int, ...]) -> Any:
+        """The rows ``ids`` (flat, int32), shaped as SB3 samples them: an array, or a dict of arrays."""
+        taken = {}
+        for key, dtype, _, shape, offset, size in self.fields:
             raw = np.empty((len(ids), size), np.uint8)
             _take(self.arrays, ids, offset, raw)
-            taken.append(np.ndarray(leading_shape + shape, dtype, raw))
-        return taken
+            taken[key] = np.ndarray(leading_shape + shape, dtype, raw)
+        return taken if self.is_dict else taken[None]
 
     def read(self, row_id: int) -> Any:
         """A copy of one observation, as the env gave it."""
-        chunk, row = divmod(row_id, 1 << self.arrays.chunk_bits)
-        views = self._views[chunk]
-        if self.is_dict:
-            return {field.key: view[row].copy() for field, view in zip(self.fields, views, strict=True)}
-        return views[0][row].copy()
+        views, row = self._views[row_id // self._chunk_rows], row_id % self._chunk_rows
+        return (
+            {key: view[row].copy() for key, view in views.items()}
+            if self.is_dict
+            else views[None][row].copy()
+        )
 
     def state(self) -> dict[str, Any]:
         bits, used = self.arrays.chunk_bits, int(self.arrays.counts[USED])
-        starts = range(0, used, 1 << bits)
+        starts = range(0, used, self._chunk_rows)
         chunks = [chunk[: used - start] for chunk, start in zip(self._chunks, starts, strict=False)]
         return {"chunk_bits": bits, "chunks": chunks}
 
     def restore(self, state: dict[str, Any], held_ids: np.ndarray) -> None:
         """Refill an empty pool. ``held_ids`` lists every reference to a row."""
         self.arrays = self.arrays._replace(chunk_bits=int(state["chunk_bits"]))
-        full_shape, used = (1 << self.arrays.chunk_bits, self.arrays.row_bytes), 0
+        self._chunk_rows = 1 << self.arrays.chunk_bits
+        full_shape, used = (self._chunk_rows, self.arrays.row_bytes), 0
         for chunk in state["chunks"]:
             if chunk.shape == full_shape:  # Adopted, so that loading needs no second copy.
-                self.grow(np.require(chunk, np.uint8, "CW"))
+                self.grow(np.require(chunk, np.uint8, ["C", "W"]))
             else:
                 self.grow()
                 self._chunks[-1][: len(chunk)] = chunk

@@ -67,7 +67,7 @@ class Queues:
         self.arrays = QueueArrays(
             rings,
             np.zeros((0, layout.words), np.int32),
-            Forest(np.zeros(0), np.zeros(0)),
+            sum_tree.plant(np.zeros(0, np.int64))[0],
             np.array(quotas),
             np.zeros(max(capacity // layout.stride, 1), np.uint16),
             np.zeros(3, np.int64),

@@ -17,6 +17,7 @@ WORD = 4
 
 
 class Layout(NamedTuple):
+    is_sequence: bool
     stride: int  # Steps between the starts of windows, which is also the steps learned from each.
     n_steps: int
     burn_in: int
@@ -41,7 +42,17 @@ def make_layout(
     actions_at = rewards_at + burn_in + span
     state_at = actions_at + -(-kept * action_bytes // WORD)
     return Layout(
-        *(stride, n_steps, burn_in, span, kept + 1, kept, action_bytes, state_size),
+        *(
+            sequence_length is not None,
+            stride,
+            n_steps,
+            burn_in,
+            span,
+            kept + 1,
+            kept,
+            action_bytes,
+            state_size,
+        ),
         *(rewards_at, actions_at, state_at, state_at + state_size),
     )
 
@@ -52,50 +63,62 @@ def steps_counted(layout: Layout, record: np.ndarray) -> int:
     return min(layout.stride, record[LENGTH])
 
 
+class Workspace(NamedTuple):
+    """Arrays for choosing and unpacking a batch, time first. None reaches users, so they are reused."""
+
+    slots: np.ndarray
+    draws: np.ndarray
+    lengths: np.ndarray
+    flags: np.ndarray
+    ids: np.ndarray
+    rewards: np.ndarray
+
+
+def make_workspace(layout: Layout, rows: int) -> Workspace:
+    return Workspace(
+        np.empty(rows, np.int64),
+        np.empty(rows),
+        np.empty(rows, np.int32),
+        np.empty(rows, np.int32),
+        np.empty(layout.id_count * rows, np.int32),
+        np.empty((layout.burn_in + layout.span, rows), np.float32),
+    )
+
+
 @entry_kernel
-def unpack(
-    layout: Layout,
-    records: np.ndarray,
-    slots: np.ndarray,
-    ids: np.ndarray,
-    actions: np.ndarray,
-    rewards: np.ndarray,
-    endings: np.ndarray,
-) -> None:
-    """Spread the records at ``slots`` into time-major arrays. ``endings`` gets lengths and flags."""
-    rows = len(slots)
-    # On its own this loop is short enough for the processor to wait for many cache misses at once.
+def unpack(layout: Layout, records: np.ndarray, work: Workspace, actions: np.ndarray) -> None:
+    """Spread out the records at ``work.slots``, a column at a time so that cache misses overlap."""
+    rows = len(work.slots)
     for row in range(rows):
-        endings[0, row] = records[slots[row], LENGTH]
-        endings[1, row] = records[slots[row], FLAGS]
-    for row in range(rows):
-        record = records[slots[row]]
-        for step in range(layout.id_count):
-            ids[step * rows + row] = record[IDS + step]
-        for step in range(len(rewards)):
-            rewards[step, row] = np.int32(record[layout.rewards_at + step]).view(np.float32)
-        for step in range(layout.action_count):
-            source = record[layout.actions_at :].ctypes.data + step * layout.action_bytes
+        record = records[np.uintp(work.slots[row])]
+        work.lengths[row], work.flags[row] = record[LENGTH], record[FLAGS]
+    for step in range(layout.id_count):
+        ids, column = work.ids[step * rows :], records[:, IDS + step]
+        for row in range(rows):
+            ids[row] = column[np.uintp(work.slots[row])]
+    for step in range(len(work.rewards)):
+        column = records[:, layout.rewards_at + step]
+        for row in range(rows):
+            work.rewards[step, row] = np.int32(column[np.uintp(work.slots[row])]).view(np.float32)
+    for step in range(layout.action_count):
+        offset = layout.actions_at * WORD + step * layout.action_bytes
+        for row in range(rows):
+            source = records[np.uintp(work.slots[row])].ctypes.data + offset
             copy_bytes(actions[step * rows + row].ctypes.data, source, layout.action_bytes)
 
 
 @entry_kernel
-def fold(
-    layout: Layout,
-    rewards: np.ndarray,
-    endings: np.ndarray,
-    gamma: float,
-    done_flags: int,
-    folded: np.ndarray,
-) -> None:
-    """Write the n-step return, done and discount of each learning step; zeros on padding."""
+def fold(layout: Layout, work: Workspace, gamma: float, done_flags: int, folded: np.ndarray) -> None:
+    """Write each learning step's n-step return, done and discount as three columns; zeros on padding."""
+    rows = len(work.slots)
     for step in range(layout.stride):
-        for row in range(rewards.shape[1]):
-            remaining = endings[0, row] - step
+        for row in range(rows):
+            remaining = work.lengths[row] - step
             total, discount = 0.0, 1.0
             for ahead in range(min(layout.n_steps, remaining)):
-                total += discount * rewards[layout.burn_in + step + ahead, row]
+                total += discount * work.rewards[np.uintp(layout.burn_in + step + ahead), row]
                 discount *= gamma
-            folded[0, step, row] = total
-            folded[1, step, row] = 0 < remaining <= layout.n_steps and endings[1, row] & done_flags != 0
-            folded[2, step, row] = discount if remaining > 0 else 0.0
+            at = np.uintp(step * rows + row)
+            folded[0, at, 0] = total
+            folded[1, at, 0] = (0 < remaining <= layout.n_steps) & (work.flags[row] & done_flags != 0)
+            folded[2, at, 0] = discount if remaining > 0 else 0.0

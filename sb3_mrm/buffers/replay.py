@@ -15,12 +15,12 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_mrm.buffers.batches import Batch, Convert, SequenceBatch, gather_sequences, gather_transitions
+from sb3_mrm.buffers.batches import Batch, SequenceBatch, gather
 from sb3_mrm.buffers.engine import Engine
 from sb3_mrm.buffers.records import TERMINATED, TRUNCATED
-from sb3_mrm.buffers.sampler import Choice, whole_partition
+from sb3_mrm.buffers.sampler import whole_partition
 from sb3_mrm.buffers.sb3_rows import steps_of
-from sb3_mrm.buffers.settings import MAX_BATCH_ROWS, MAX_BUFFER_SIZE, MAX_ENVS, Settings
+from sb3_mrm.buffers.settings import MAX_BUFFER_SIZE, MAX_ENVS, Settings
 from sb3_mrm.buffers.stock_adapter import StockAdapter
 from sb3_mrm.checks import real_number, suggestion, whole_number
 from sb3_mrm.rules import Label, Rule, Shares, resolve_partitions
@@ -28,20 +28,9 @@ from sb3_mrm.rules.labeller import plain_label
 from sb3_mrm.rules.partitions import ordered_shares
 
 FORMAT_VERSION = 1
-DEFAULT_BETA_STEPS = 100_000
 _SB3_ARGUMENTS = (
     *("buffer_size", "observation_space", "action_space", "device", "n_envs"),
     *("optimize_memory_usage", "handle_timeout_termination"),
-)
-_DERIVED_ATTRIBUTES = (
-    "obs_shape",
-    "action_dim",
-    "_settings",
-    "_rule",
-    "_partitions",
-    "_engine",
-    "_progress",
-    "_adapter",
 )
 _CPU = th.device("cpu")
 
@@ -108,6 +97,7 @@ class PartitionedReplayBuffer(ReplayBuffer):
         burn_in: int = 0,
         state_size: int = 0,
     ) -> None:
+        subclass_attributes = set(vars(self))
         # SB3's constructors are skipped: they allocate their own storage and assign pos and full.
         self.n_envs = whole_number("n_envs", n_envs, 1, MAX_ENVS)
         self.buffer_size = max(whole_number("buffer_size", buffer_size, 1, MAX_BUFFER_SIZE) // self.n_envs, 1)
@@ -121,11 +111,12 @@ class PartitionedReplayBuffer(ReplayBuffer):
             *(bias_correction, alpha, beta, beta_steps, priority_offset),
             *(n_steps, gamma, sequence_length, burn_in, state_size),
         ).checked()
+        self._done_flags = TERMINATED if handle_timeout_termination else TERMINATED | TRUNCATED
         self._rule = rule
         self._partitions = resolve_partitions(rule, quotas, capacities, observation_space, action_space)
         self._engine = self._new_engine(self.buffer_size * self.n_envs)
-        self._progress = (0.0, 0)  # As last reported, and the transitions added by then.
         self._adapter = StockAdapter()
+        self._own_attributes = vars(self).keys() - subclass_attributes | {"_own_attributes"}
 
     def _new_engine(self, capacity: int) -> Engine:
         return self._settings.build_engine(
@@ -159,17 +150,13 @@ class PartitionedReplayBuffer(ReplayBuffer):
     @property
     def beta(self) -> float:
         """The exponent of the priority weights now."""
-        settings, added = self._settings, self._engine.added
-        if settings.beta_steps is None:
-            progress, added_by_then = self._progress
-            annealed = progress + (added - added_by_then) / DEFAULT_BETA_STEPS
-        else:
-            annealed = added / settings.beta_steps
-        return settings.beta + (1 - settings.beta) * annealed if annealed < 1 else 1.0
+        return self._engine.sampler.beta_at(self._engine.added)
 
     def set_progress(self, fraction_done: float) -> None:
         """Anneal beta by the share of training that is done. An explicit ``beta_steps`` comes first."""
-        self._progress = (min(real_number("fraction_done", fraction_done, 0), 1.0), self._engine.added)
+        fraction_done = real_number("fraction_done", fraction_done, 0)
+        if self._settings.beta_steps is None:
+            self._engine.sampler.anneal_from(fraction_done, self._engine.added)
 
     def set_quotas(self, quotas: Shares) -> None:
         """Change the mix from the next batch on."""
@@ -207,7 +194,7 @@ class PartitionedReplayBuffer(ReplayBuffer):
         """Forget every transition and statistic. The quotas and the random stream carry on."""
         emptied = self._new_engine(self.buffer_size * self.n_envs)
         emptied.succeed(self._engine)
-        self._engine, self._progress = emptied, (0.0, 0)
+        self._engine = emptied
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """SB3's interface. Weights and priorities reach a stock algorithm's loss through the rewards."""
@@ -226,7 +213,7 @@ class PartitionedReplayBuffer(ReplayBuffer):
         """
         if self._settings.sequence_length is not None:
             raise ValueError("This buffer holds sequences. Use draw_sequences(), or RecurrentDDQN.")
-        return self._gather(self._choose(batch_size, batches), env, self._to_tensor())
+        return self._draw(batch_size, batches, env)
 
     def draw_sequences(
         self, batch_size: int, env: VecNormalize | None = None, *, batches: int = 1
@@ -234,7 +221,7 @@ class PartitionedReplayBuffer(ReplayBuffer):
         """As :meth:`draw`, for a buffer with a ``sequence_length``."""
         if self._settings.sequence_length is None:
             raise ValueError("This buffer holds transitions. Use draw(), or build it with sequence_length.")
-        return self._gather(self._choose(batch_size, batches), env, self._to_tensor())
+        return self._draw(batch_size, batches, env)
 
     def update_priorities(self, handles: Any, td_errors: Any) -> None:
         """Set the priorities of drawn rows from arrays or tensors. Rows evicted since are skipped."""
@@ -242,11 +229,12 @@ class PartitionedReplayBuffer(ReplayBuffer):
             raise ValueError(
                 "This buffer has no priorities. Give it alpha > 0, or use PrioritizedReplayBuffer."
             )
-        self._engine.sampler.update(self._engine.queues, _to_array(handles), _to_array(td_errors))
+        self._engine.sampler.update(self._engine.queues.arrays, _to_array(handles), _to_array(td_errors))
 
     def transitions(self, label: Label) -> Any:
         """A partition's contents, oldest first and unnormalised, as a batch of NumPy arrays."""
-        return self._gather(whole_partition(self._engine.queues, self._position(label)), None, np.asarray)
+        choice = whole_partition(self._engine.queues, self._engine.layout, self._position(label))
+        return gather(self._engine, choice, None, self.gamma, self._done_flags, np.asarray)
 
     def priorities(self, label: Label) -> np.ndarray:
         """The priorities of :meth:`transitions`, before the exponent alpha."""
@@ -258,23 +246,15 @@ class PartitionedReplayBuffer(ReplayBuffer):
         """
         return dict(zip(self.labels, self._engine.queues.stats(), strict=True))
 
-    def _choose(self, batch_size: int, batches: int) -> Choice:
-        batch_size = whole_number("batch_size", batch_size, 1, MAX_BATCH_ROWS)
-        batches = whole_number("batches", batches, 1, MAX_BATCH_ROWS // batch_size)
-        return self._engine.choose(batch_size, batches, self.beta if self._settings.alpha else 0.0)
-
-    def _gather(self, choice: Choice, env: VecNormalize | None, convert: Convert) -> Any:
-        gather = gather_transitions if self._settings.sequence_length is None else gather_sequences
-        done_flags = TERMINATED if self.handle_timeout_termination else TERMINATED | TRUNCATED
-        return gather(self._engine, choice, env, self._settings.gamma, done_flags, convert)
-
-    def _to_tensor(self) -> Convert:
-        return th.from_numpy if self.device == _CPU else partial(th.as_tensor, device=self.device)
+    def _draw(self, batch_size: int, batches: int, env: VecNormalize | None) -> Any:
+        choice = self._engine.choose(batch_size, batches)
+        to_tensor = th.from_numpy if self.device == _CPU else partial(th.as_tensor, device=self.device)
+        return gather(self._engine, choice, env, self._settings.gamma, self._done_flags, to_tensor)
 
     def _position(self, label: Label) -> int:
         if plain_label(label) not in self.labels:
             raise ValueError(
-                f"Unknown label {label!r}.{suggestion(label, self.labels)} Use one of {list(self.labels)}."
+                f"Unknown label {label!r}.{suggestion(label, self.labels)} Use one of {self.labels}."
             )
         return self.labels.index(plain_label(label))
 
@@ -296,22 +276,15 @@ class PartitionedReplayBuffer(ReplayBuffer):
         return _EpisodeCutter(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        given = {"rule": self._rule, "quotas": self.quotas, "capacities": self.capacities or "shared"}
-        built = {name: getattr(self, name) for name in _SB3_ARGUMENTS}
-        own = {*_SB3_ARGUMENTS, *_DERIVED_ATTRIBUTES}
+        arguments = {name: getattr(self, name) for name in _SB3_ARGUMENTS} | self._settings._asdict()
+        arguments.update(buffer_size=self.buffer_size * self.n_envs, device=str(self.device))
+        partitions = {"rule": self._rule, "quotas": self.quotas, "capacities": self.capacities or "shared"}
         return {
             "format_version": FORMAT_VERSION,
-            "arguments": {
-                **built,
-                **self._settings._asdict(),
-                "buffer_size": self.buffer_size * self.n_envs,
-                "device": str(self.device),
-            },
-            # Plain pickle, which SB3 uses, fails on a lambda.
-            "partitions": cloudpickle.dumps(given),
-            "progress": self._progress,
+            "arguments": arguments,
+            "partitions": cloudpickle.dumps(partitions),  # SB3 uses plain pickle, which fails on a lambda.
             "engine": self._engine.state(),
-            "subclass_attributes": {name: value for name, value in vars(self).items() if name not in own},
+            "subclass_attributes": {k: v for k, v in vars(self).items() if k not in self._own_attributes},
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -325,7 +298,6 @@ class PartitionedReplayBuffer(ReplayBuffer):
             self._engine.restore(state["engine"])
         except (ValueError, KeyError) as error:
             raise ValueError(f"This saved buffer is damaged ({error}). Load another copy.") from error
-        self._progress = state["progress"]
         vars(self).update(state["subclass_attributes"])
 
     def __copy__(self) -> "PartitionedReplayBuffer":
@@ -348,7 +320,7 @@ class PrioritizedReplayBuffer(PartitionedReplayBuffer):
 
 
 class _EpisodeCutter:
-    """With ``optimize_memory_usage``, a second ``learn()`` ends the last episode by writing into ``dones``."""
+    """With ``optimize_memory_usage``, a second ``learn()`` ends the episode by writing into ``dones``."""
 
     def __init__(self, buffer: PartitionedReplayBuffer) -> None:
         self._buffer = buffer
@@ -358,6 +330,8 @@ class _EpisodeCutter:
 
 
 def _to_array(values: Any) -> np.ndarray:
+    if type(values) is np.ndarray:  # Far quicker to ask than whether it is a tensor.
+        return values
     if isinstance(values, th.Tensor):
         return (values.float() if values.dtype is th.bfloat16 else values).numpy(force=True)
     return np.asarray(values)

@@ -4,14 +4,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_mrm.buffers.queues import QueueArrays, Queues, place_of
+from sb3_mrm.buffers.queues import ADDED, QueueArrays, Queues, place_of
 from sb3_mrm.buffers.quotas import correction_weights, expected_rows, round_rows
+from sb3_mrm.buffers.records import Layout, Workspace, make_workspace
 from sb3_mrm.buffers.sum_tree import FAN, descend, refresh
 from sb3_mrm.jit import entry_kernel, kernel
 from sb3_mrm.rules import MAX_PARTITIONS
 
 # A handle is serial * MAX_PARTITIONS + partition, so that it outlives its slot and is never reused.
 OPEN_WINDOW = -1  # The handle and partition of a row served before any window has closed.
+_INT64 = np.dtype(np.int64)
 _LARGEST_ERROR = 1e100
 _OK, _BAD_ERROR, _BAD_HANDLE = range(3)
 _NOT_HANDLES = (
@@ -20,65 +22,75 @@ _NOT_HANDLES = (
 )
 
 
-class Choice(NamedTuple):
-    records: np.ndarray
-    slots: np.ndarray
-    weights: np.ndarray
-    handles: np.ndarray
-    partitions: np.ndarray
+# The table of records, a workspace whose slots index it, and each row's weight, handle and partition.
+Choice = tuple[np.ndarray, Workspace, np.ndarray, np.ndarray, np.ndarray]
 
 
 class SamplerArrays(NamedTuple):
-    """Work space with an entry per partition, and the settings."""
-
+    random_state: np.ndarray
+    progress: np.ndarray  # The share of beta's annealing last reported, and the steps added by then.
+    # Work space, with an entry per partition.
     expected: np.ndarray
     rows: np.ndarray
     corrections: np.ndarray
     rate_limit: float
     bias_correction: float
     alpha: float
+    beta: float
+    beta_steps: float
     priority_offset: float
 
 
 class Sampler:
-    def __init__(
-        self, partitions: int, rate_limit: float, bias_correction: float, alpha: float, priority_offset: float
-    ) -> None:
+    def __init__(self, partitions: int, **settings: Any) -> None:
         # SB3 gives a buffer no seed, but seeds NumPy's global generator just before building it.
-        self.generator = np.random.default_rng(np.random.randint(2**31, size=4))
+        random_state = np.random.randint(2**64, size=1, dtype=np.uint64)
         work = np.zeros(partitions), np.zeros(partitions, np.int64), np.ones(partitions)
-        self.arrays = SamplerArrays(*work, rate_limit, bias_correction, alpha, priority_offset)
+        self.arrays = SamplerArrays(random_state, np.zeros(2), *work, **settings)
+        self._climbers = np.empty((2, 0), np.int64)  # Partitions and nodes on their way up the trees.
 
-    def choose(self, queues: Queues, batch_size: int, batches: int, beta: float) -> Choice:
-        rows = batch_size * batches
-        chosen, weights = np.empty((3, rows), np.int64), np.empty((rows, 1), np.float32)
-        _choose(
-            self.arrays,
-            queues.arrays,
-            self.generator.random(rows + batches),
-            batch_size,
-            beta,
-            chosen,
-            weights,
+    def beta_at(self, added: int) -> float:
+        return _beta_at(self.arrays, added)
+
+    def anneal_from(self, fraction_done: float, added: int) -> None:
+        self.arrays.progress[:] = fraction_done, added
+
+    def state(self) -> dict[str, np.ndarray]:
+        return {"random_state": self.arrays.random_state, "progress": self.arrays.progress}
+
+    def restore(self, state: dict[str, np.ndarray]) -> None:
+        self.arrays.random_state[:], self.arrays.progress[:] = state["random_state"], state["progress"]
+
+    def choose(self, queues: QueueArrays, work: Workspace, batch_size: int) -> Choice:
+        """Fill ``work`` with batches of ``batch_size``."""
+        rows = len(work.slots)
+        weights, handles, partitions = (
+            np.empty((rows, 1), np.float32),
+            np.empty(rows, np.int64),
+            np.empty(rows, np.int64),
         )
-        return Choice(queues.arrays.records, chosen[0], weights, chosen[1], chosen[2])
+        _choose(self.arrays, queues, work, batch_size, weights, handles, partitions)
+        return queues.records, work, weights, handles, partitions
 
-    def choose_open(self, records: np.ndarray, rows: int) -> Choice:
-        return _unweighted(
-            records, self.generator.integers(len(records), size=rows), OPEN_WINDOW, OPEN_WINDOW
-        )
+    def choose_open(self, records: np.ndarray, work: Workspace) -> Choice:
+        _choose_uniformly(self.arrays.random_state, len(records), work.slots)
+        return _unweighted(records, work, OPEN_WINDOW, OPEN_WINDOW)
 
-    def update(self, queues: Queues, handles: np.ndarray, td_errors: np.ndarray) -> None:
-        rows = handles.size
-        if rows and handles.dtype.kind not in "iu":
-            raise ValueError(_NOT_HANDLES)
-        if td_errors.size != rows or td_errors.dtype.kind not in "iuf":
+    def update(self, queues: QueueArrays, handles: np.ndarray, td_errors: np.ndarray) -> None:
+        if handles.dtype is not _INT64:
+            if handles.size and handles.dtype.kind not in "iu":
+                raise ValueError(_NOT_HANDLES)
+            handles = handles.astype(np.int64)
+        if td_errors.size != handles.size or td_errors.dtype.kind not in "iuf":
             raise ValueError(
-                f"td_errors must hold one number for each of the {rows} handles, but has shape "
+                f"td_errors must hold one number for each of the {handles.size} handles, but has shape "
                 f"{td_errors.shape} and dtype {td_errors.dtype}. No priority was changed."
             )
-        handles, td_errors = handles.astype(np.int64).ravel(), td_errors.astype(np.float64).ravel()
-        outcome = _update(self.arrays, queues.arrays, handles, td_errors, np.empty((2, rows), np.int64))
+        if self._climbers.shape[1] < handles.size:
+            self._climbers = np.empty((2, handles.size), np.int64)
+        outcome = _update(
+            self.arrays, queues, handles.ravel(), np.asarray(td_errors, float).ravel(), self._climbers
+        )
         if outcome == _BAD_ERROR:
             raise ValueError(
                 "td_errors holds NaN or infinity, so training has diverged; try a lower learning rate or "
@@ -88,15 +100,38 @@ class Sampler:
             raise ValueError(_NOT_HANDLES)
 
 
-def whole_partition(queues: Queues, partition: int) -> Choice:
+def whole_partition(queues: Queues, layout: Layout, partition: int) -> Choice:
     ring, places = queues.arrays.rings[partition], queues.places(partition)
+    work = make_workspace(layout, len(places))
+    work.slots[:] = ring["start"] + places
     handles = (ring["oldest"] + np.arange(len(places))) * MAX_PARTITIONS + partition
-    return _unweighted(queues.arrays.records, ring["start"] + places, handles, partition)
+    return _unweighted(queues.arrays.records, work, handles, partition)
 
 
-def _unweighted(records: np.ndarray, slots: np.ndarray, handles: Any, partition: int) -> Choice:
-    weights = np.ones((len(slots), 1), np.float32)
-    return Choice(records, slots, weights, np.full(len(slots), handles), np.full(len(slots), partition))
+def _unweighted(records: np.ndarray, work: Workspace, handles: Any, partition: int) -> Choice:
+    rows = len(work.slots)
+    return records, work, np.ones((rows, 1), np.float32), np.full(rows, handles), np.full(rows, partition)
+
+
+@kernel
+def _random(state: np.ndarray) -> float:
+    """Uniform in [0, 1), by SplitMix64. A call to NumPy's generator would add a twentieth to a draw."""
+    state[0] += np.uint64(0x9E3779B97F4A7C15)
+    bits = (state[0] ^ (state[0] >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return float(np.int64((bits ^ (bits >> np.uint64(31))) >> np.uint64(11))) * 2.0**-53
+
+
+@kernel
+def _beta_at(sampler: SamplerArrays, added: int) -> float:
+    annealed = sampler.progress[0] + (added - sampler.progress[1]) / sampler.beta_steps
+    return sampler.beta + (1 - sampler.beta) * annealed if annealed < 1 else 1.0
+
+
+@entry_kernel
+def _choose_uniformly(random_state: np.ndarray, count: int, slots: np.ndarray) -> None:
+    for row in range(len(slots)):
+        slots[row] = int(_random(random_state) * count)
 
 
 @kernel
@@ -116,19 +151,21 @@ def _rank_by_priority(queues: QueueArrays, ring: Any, draws: np.ndarray, ranks: 
 def _choose(
     sampler: SamplerArrays,
     queues: QueueArrays,
-    draws: np.ndarray,
+    work: Workspace,
     batch_size: int,
-    beta: float,
-    chosen: np.ndarray,
     weights: np.ndarray,
+    handles: np.ndarray,
+    partitions: np.ndarray,
 ) -> None:
-    slots, handles, partitions = chosen[0], chosen[1], chosen[2]
+    slots, draws, beta = work.slots, work.draws, _beta_at(sampler, queues.totals[ADDED])
+    for row in range(len(draws)):
+        draws[row] = _random(sampler.random_state)
     expected_rows(queues, batch_size, sampler.rate_limit, sampler.expected)
     if sampler.bias_correction:
         correction_weights(queues, sampler.expected, batch_size, sampler.bias_correction, sampler.corrections)
     end = 0
-    for batch in range(len(slots) // batch_size):
-        round_rows(sampler.expected, batch_size, draws[len(slots) + batch], sampler.rows)
+    for _ in range(len(slots) // batch_size):
+        round_rows(sampler.expected, batch_size, _random(sampler.random_state), sampler.rows)
         for partition in range(len(queues.rings)):
             ring, start, end = queues.rings[partition], end, end + sampler.rows[partition]
             ring.sampled += end - start

@@ -14,12 +14,13 @@ from sb3_mrm.buffers.sampler import Sampler
 from sb3_mrm.checks import real_number, whole_number
 from sb3_mrm.rules import Partitions
 
+DEFAULT_BETA_STEPS = 100_000
+
 MAX_BUFFER_SIZE = 10**9  # Observation ids have 31 bits, and a transition can need two.
 MAX_ENVS = 2**16
 MAX_WINDOW = 2048  # For each of n_steps and sequence_length.
 MAX_OPEN_STEPS = 2**20
 MAX_STATE_SIZE = 2**16
-MAX_BATCH_ROWS = 2**24
 
 
 class Settings(NamedTuple):
@@ -76,10 +77,12 @@ class Settings(NamedTuple):
         )
         sampler = Sampler(
             len(partitions.labels),
-            partitions.rate_limit,
-            self.bias_correction,
-            self.alpha,
-            self.priority_offset,
+            rate_limit=partitions.rate_limit,
+            bias_correction=self.bias_correction,
+            alpha=self.alpha,
+            beta=self.beta,
+            beta_steps=float(self.beta_steps or DEFAULT_BETA_STEPS),
+            priority_offset=self.priority_offset,
         )
         queues = Queues(layout, capacity, partitions.quotas, partitions.capacities, self.alpha > 0)
         pool = ObservationPool(observation_space, expected_rows=capacity + 4 * n_envs)

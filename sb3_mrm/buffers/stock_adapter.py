@@ -116,7 +116,7 @@ class TrackedTensor(th.Tensor):
         with th._C.DisableTorchFunctionSubclass():
             return self.detach()
 
-    def __repr__(self, **options: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return repr(self._plain())
 
     def __format__(self, specification: str) -> str:

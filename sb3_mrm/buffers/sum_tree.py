@@ -4,11 +4,11 @@ Node ``k`` has the children ``8k + 1`` to ``8k + 8``, which fill one cache line.
 recomputed from their children, never adjusted, so rounding errors cannot build up.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_mrm.jit import entry_kernel, kernel
+from sb3_mrm.jit import entry_kernel, kernel, pointer_to
 
 FAN = 8
 _CACHE_LINE = 64
@@ -17,6 +17,7 @@ _CACHE_LINE = 64
 class Forest(NamedTuple):
     sums: np.ndarray
     peaks: np.ndarray  # Inner nodes only: a leaf's peak is its sum.
+    mass_before: np.ndarray  # Work space, with an entry per child.
 
 
 def plant(leaf_counts: np.ndarray) -> tuple[Forest, np.ndarray, np.ndarray]:
@@ -26,7 +27,11 @@ def plant(leaf_counts: np.ndarray) -> tuple[Forest, np.ndarray, np.ndarray]:
         first_leaves[too_shallow] = first_leaves[too_shallow] * FAN + 1
     sizes = FAN - 1 + first_leaves + -(-leaf_counts // FAN) * FAN
     roots = np.cumsum(sizes) - sizes + FAN - 1
-    return Forest(_aligned_zeros(sizes.sum()), _aligned_zeros(sizes.sum())), roots, first_leaves
+    return (
+        Forest(_aligned_zeros(sizes.sum()), _aligned_zeros(sizes.sum()), np.zeros(FAN)),
+        roots,
+        first_leaves,
+    )
 
 
 def _aligned_zeros(size: int) -> np.ndarray:
@@ -35,14 +40,20 @@ def _aligned_zeros(size: int) -> np.ndarray:
 
 
 @kernel
+def _children(values: np.ndarray, root: int, node: int) -> Any:
+    # A pointer, because a slice would check its bounds and each index its sign.
+    return pointer_to(values, root + FAN * node + 1)
+
+
+@kernel
 def refresh(forest: Forest, root: int, first_leaf: int, node: int) -> None:
     """Recompute an inner node from its children."""
-    at = root + FAN * node + 1
-    s = forest.sums[at : at + FAN]
-    p = s if at >= root + first_leaf else forest.peaks[at : at + FAN]
+    s = _children(forest.sums, root, node)
+    p = s if FAN * node + 1 >= first_leaf else _children(forest.peaks, root, node)
+    at = np.uintp(root + node)
     # Paired up so that the operations need not wait for each other.
-    forest.sums[root + node] = ((s[0] + s[1]) + (s[2] + s[3])) + ((s[4] + s[5]) + (s[6] + s[7]))
-    forest.peaks[root + node] = _larger(
+    forest.sums[at] = ((s[0] + s[1]) + (s[2] + s[3])) + ((s[4] + s[5]) + (s[6] + s[7]))
+    forest.peaks[at] = _larger(
         _larger(_larger(p[0], p[1]), _larger(p[2], p[3])), _larger(_larger(p[4], p[5]), _larger(p[6], p[7]))
     )
 
@@ -75,14 +86,14 @@ def descend(forest: Forest, root: int, first_leaf: int, masses: np.ndarray, node
         nodes[row] = 0
     while nodes[0] < first_leaf:
         for row in range(len(nodes)):
-            first_child = FAN * nodes[row] + 1
-            children = forest.sums[root + first_child : root + first_child + FAN]
-            mass, running, passed, child = masses[row], 0.0, 0.0, 0
+            children, mass = _children(forest.sums, root, nodes[row]), masses[row]
+            # Counted and looked up, never chosen: the compiler turns a choice into a mispredicted branch.
+            running, child = 0.0, 0
             for index in range(FAN - 1):
                 running += children[index]
+                forest.mass_before[index + 1] = running
                 child += running <= mass
-                passed = running if running <= mass else passed
-            while child > 0 and children[child] == 0:  # Rounding carried the mass past the last leaf.
+            while children[child] == 0 and child > 0:  # Rounding carried the mass past the last leaf.
                 child -= 1
-            masses[row] = mass - passed
-            nodes[row] = first_child + child
+            masses[row] = mass - forest.mass_before[np.uintp(child)]
+            nodes[row] = FAN * nodes[row] + 1 + child

@@ -104,16 +104,16 @@ class Windows:
             env, first_id, last_id, terminated, truncated, interrupted, reward = summaries.item(row)
             action = actions.item(row) if actions.ndim == 1 else actions[row].copy()
             info = (self.previous_infos if interrupted else self.infos)[env]
-            transitions.append(
-                Transition(read(first_id), action, reward, read(last_id), terminated, truncated, info)
-            )
+            fields = read(first_id), action, reward, read(last_id), terminated, truncated, info
+            transitions.append(tuple.__new__(Transition, fields))  # Twice as quick as Transition(*fields).
         return transitions
 
     def observations(self) -> list[np.ndarray]:
-        return self._pool.take(self.arrays.first_ids[: self.count], (self.count,))
+        taken = self._pool.take(self.arrays.first_ids[: self.count], (self.count,))
+        return list(taken.values()) if self._pool.is_dict else [taken]
 
     def outcomes(self) -> list[tuple[float, bool]]:
-        summaries = self.arrays.summaries[: self.count].tolist()
+        summaries = map(self.arrays.summaries.item, range(self.count))
         return [(reward, terminated) for _, _, _, terminated, _, _, reward in summaries]
 
     def held_ids(self) -> np.ndarray:
@@ -234,7 +234,7 @@ def _cut_step(windows: WindowArrays, layout: Layout, pool: PoolArrays, step: Ste
         flags = (TRUNCATED if step.timeouts[env] else TERMINATED) if step.dones[env] else 0
         count = _cut(windows, layout, env, flags, count)
     windows.new_rows[0] = new_rows
-    return count
+    return int(count)
 
 
 @kernel
