@@ -5,7 +5,9 @@ the steps of all 2**n sequences in random order, and each update replays one. Ru
 ``python -m benchmarks.cliffwalk``, which also writes the figure.
 """
 
+from collections.abc import Generator, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -17,12 +19,14 @@ from sb3_mrm import PartitionedReplayBuffer
 LENGTHS, SEEDS = (4, 6, 8, 10, 12), 10
 STEP_SIZE, TOLERANCE = 0.25, 1e-3  # The paper's step size and bound on the mean squared error.
 FIGURE = Path(__file__).parents[1] / "docs" / "figures" / "cliffwalk.png"
+BY_REWARD = {"rule": lambda t: t.reward > 0, "quotas": {True: 1, False: 15}}
 ARMS = {
     "uniform": {"rule": "uniform"},
-    "prioritized": {"rule": "uniform", "alpha": 1, "priority_offset": 1e-4},
+    "prioritized, alpha 1": {"rule": "uniform", "alpha": 1, "priority_offset": 1e-4},
     "prioritized, defaults": {"rule": "uniform", "alpha": 0.6},
-    "reward partition": {"rule": lambda t: t.reward > 0, "quotas": {True: 1, False: 3}},
-    "state partitions": {"rule": "auto"},
+    "reward partition of steps": BY_REWARD,
+    "reward partition of episodes": {**BY_REWARD, "sequence_length": max(LENGTHS), "gamma": 1},
+    'default rule ("auto")': {},
 }
 
 
@@ -41,6 +45,27 @@ def filled_buffer(length: int, keywords: dict, random: np.random.Generator) -> P
     return buffer
 
 
+def steps_of(*columns: Any) -> Iterator[tuple]:
+    return zip(*(column.ravel().tolist() for column in columns), strict=True)
+
+
+def replay(buffer: PartitionedReplayBuffer) -> Generator[tuple, float, None]:
+    """Yield one step at a time, and take its TD error back. Each step of an episode counts as an update."""
+    while buffer.prioritized:
+        batch = buffer.draw(1)
+        buffer.update_priorities(batch.handles, [(yield next(steps_of(*batch[:5])))])
+    while True:  # These draws do not depend on each other, so many are made at once.
+        if buffer.sequence_length:
+            episodes = buffer.draw_sequences(1, batches=1000)
+            states = episodes.observations[..., 0]
+            columns = states[:-1], episodes.actions[..., 0], states[1:], episodes.dones, episodes.rewards
+            steps = steps_of(*(column.T[episodes.mask.T] for column in columns))
+        else:
+            steps = steps_of(*buffer.draw(1, batches=1000)[:5])
+        for step in steps:  # noqa: UP028 (yield from would pass the TD errors on to zip)
+            yield step
+
+
 def updates_to_learn(length: int, keywords: dict, seed: int) -> int:
     np.random.seed(seed)
     random = np.random.default_rng(seed)
@@ -51,21 +76,15 @@ def updates_to_learn(length: int, keywords: dict, seed: int) -> int:
     ]
     values = random.normal(0, 0.1, (length + 1, 2)).tolist()
     squared_error, updates = np.square(np.subtract(values[:-1], truth)).sum(), 0
-    while True:
-        # Without priorities the draws do not depend on each other, so many can be made at once.
-        batch = buffer.draw(1, batches=1 if buffer.prioritized else 1000)
-        for state, action, next_state, done, reward in zip(
-            *(each.ravel().tolist() for each in batch[:5]), strict=True
-        ):
-            td_error = reward + (1 - done) * gamma * max(values[next_state]) - values[state][action]
-            squared_error -= (values[state][action] - truth[state][action]) ** 2
-            values[state][action] += STEP_SIZE * td_error
-            squared_error += (values[state][action] - truth[state][action]) ** 2
-            updates += 1
-            if squared_error < TOLERANCE * 2 * length:
-                return updates
-        if buffer.prioritized:
-            buffer.update_priorities(batch.handles, [td_error])
+    steps, td_error = replay(buffer), None
+    while squared_error >= TOLERANCE * 2 * length:
+        state, action, next_state, done, reward = steps.send(td_error)
+        td_error = reward + (1 - done) * gamma * max(values[next_state]) - values[state][action]
+        squared_error -= (values[state][action] - truth[state][action]) ** 2
+        values[state][action] += STEP_SIZE * td_error
+        squared_error += (values[state][action] - truth[state][action]) ** 2
+        updates += 1
+    return updates
 
 
 def main() -> None:
