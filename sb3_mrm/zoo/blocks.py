@@ -26,11 +26,13 @@ _DQN_FAMILY = ("dqn", "mrm_dqn", "qmix_dqn")
 
 # Keys that the Zoo reads itself, with their types, and arguments that it alone may pass.
 _ZOO_KEYS: dict[str, Any] = {
-    **dict.fromkeys(["n_timesteps", "n_envs", "frame_stack"], int),
+    **dict.fromkeys(["n_timesteps", "n_envs"], int),
     **dict.fromkeys(["normalize", "env_wrapper", "vec_env_wrapper", "env_kwargs", "monitor_kwargs"]),
     **dict.fromkeys(["callback", "noise_type"]),
-    "noise_std": float,
+    "frame_stack": int | None,
+    "noise_std": float | None,
 }
+NULLABLE = {*_ZOO_KEYS, "policy", "replay_buffer_class"}
 _SET_BY_ZOO = {"env", "seed", "verbose", "device", "tensorboard_log", "_init_setup_model"}
 _SET_BY_MODEL = {"buffer_size", "observation_space", "action_space", "device", "n_envs", "env"}
 
@@ -78,6 +80,10 @@ class Block:
             new["replay_buffer_class"] = _class_expression(name, places["replay_buffer_class"])
         if not 1 <= new.get("n_envs", 1) <= MAX_ENVS:
             raise places["n_envs"].error(f"expected 1 to {MAX_ENVS:,} envs.")
+        if new.get("n_timesteps", 1) < 1:
+            raise places["n_timesteps"].error("expected at least one step.")
+        if "env_kwargs" in new:
+            places["env_kwargs"].mapping(new["env_kwargs"])
         block = replace(self, values=self.values | new, places=self.places | places)
 
         block.evaluated("policy_kwargs")  # a slip in it is reported with its line

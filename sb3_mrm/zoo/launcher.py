@@ -1,6 +1,7 @@
 """Runs the Zoo's own ``train``, ``enjoy`` and ``record_video`` scripts."""
 
 import argparse
+import re
 import runpy
 import sys
 import traceback
@@ -8,12 +9,33 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
+from itertools import pairwise
 from types import SimpleNamespace
+from typing import Any
 from unittest.mock import patch
 
 from sb3_mrm.extras import require
 from sb3_mrm.zoo import ALGORITHM_CLASSES, register
 from sb3_mrm.zoo.errors import Place
+
+_STEP_FLAGS = ("-n", "--n-timesteps", "--eval-freq", "--save-freq")
+
+
+class _KeyValues(argparse.Action):
+    """The Zoo's ``KEY:VALUE`` arguments. A value that is not Python, such as a bare name, is YAML."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        from sb3_mrm.zoo.yaml_files import read_value
+
+        found = {}
+        for key, _, value in (pair.partition(":") for pair in values):
+            if not value:
+                raise Place(str(option_string)).error(f"expected KEY:VALUE without spaces, not {key!r}.")
+            try:
+                found[key] = eval(value, vars(import_module("rl_zoo3.utils")))
+            except (NameError, SyntaxError):
+                found[key] = read_value(value)
+        setattr(namespace, self.dest, found)
 
 
 def import_packages(names: Iterable[str], place: Place) -> None:
@@ -34,6 +56,7 @@ def launch(script: str, arguments: list[str]) -> None:
     with ExitStack() as stack:
         stack.enter_context(patch.object(sys, "argv", [f"sb3-mrm {script}", *arguments]))
         register()
+        stack.enter_context(patch("rl_zoo3.utils.StoreDict", _KeyValues))
         from sb3_mrm.zoo.blocks import known_algo, known_env
 
         parser = argparse.ArgumentParser("sb3-mrm", add_help=False, allow_abbrev=False)
@@ -43,7 +66,7 @@ def launch(script: str, arguments: list[str]) -> None:
         ours, others = parser.parse_known_args(sys.argv[1:])
         import_packages(ours.gym_packages, Place("--gym-packages"))
         algo, env = known_algo(ours.algo, Place("--algo")), known_env(ours.env, Place("--env"))
-        sys.argv[1:] = ["--algo", algo, "--env", env, *others]
+        sys.argv[1:] = ["--algo", algo, "--env", env, *_with_whole_numbers(others)]
 
         if script == "train":
             sys.argv += ["--gym-packages", *ours.gym_packages] if ours.gym_packages else []
@@ -61,3 +84,14 @@ def launch(script: str, arguments: list[str]) -> None:
             if traceback.extract_tb(error.__traceback__)[-1].name != "get_model_path":
                 raise
             raise Place("--folder").error(f"{error}. Pass the folder that train logged to.") from error
+
+
+def _with_whole_numbers(arguments: list[str]) -> list[str]:
+    """Write out a count of steps such as ``1e5``, which the Zoo's parsers refuse."""
+    written = []
+    for before, argument in pairwise(["", *arguments]):
+        flag, equals, value = argument.rpartition("=")
+        is_count = (flag or before) in _STEP_FLAGS and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d\d?", value)
+        is_whole = is_count and float(value).is_integer()
+        written.append(f"{flag}{equals}{float(value):.0f}" if is_whole else argument)
+    return written

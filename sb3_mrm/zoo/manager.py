@@ -19,7 +19,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_mrm.rules import resolve_partitions
 from sb3_mrm.zoo import ALGORITHM_CLASSES, register_algorithms
-from sb3_mrm.zoo.blocks import Block, parameters
+from sb3_mrm.zoo.blocks import NULLABLE, Block, parameters
 
 # Training envs are seeded with the run's seed plus their index, far below this.
 EVALUATION_SEEDS = 2**31
@@ -35,10 +35,10 @@ class BlockManager(ExperimentManager):
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
         values: dict[str, Any] = {"n_timesteps": self.n_timesteps} | self.block.values
+        # Null switches a key off, but the Zoo and its enjoy script understand only a missing one.
+        values = {key: value for key, value in values.items() if value is not None or key not in NULLABLE}
         if "env_kwargs" in values and self._eval_env_kwargs_args is None:
             self.eval_env_kwargs = values["env_kwargs"]
-        if values.get("replay_buffer_class", "") is None:  # enjoy cannot read that back
-            del values["replay_buffer_class"]
         return deepcopy(values), OrderedDict(sorted(values.items()))
 
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:

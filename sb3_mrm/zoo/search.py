@@ -1,5 +1,6 @@
 """Optuna's side of a search for quotas: the space, and storage that recovers dead workers' trials."""
 
+import json
 import math
 import warnings
 from collections.abc import Iterable, Mapping
@@ -38,6 +39,11 @@ def quota_params(quotas: Mapping[Any, float], name: str = "quota") -> dict[str, 
     """The parameters, for ``study.enqueue_trial``, at which ``suggest_quotas`` gives these quotas."""
     scale = 2 / max(quotas.values())
     return {f"{name}/{label}": max(-math.expm1(-scale * share), _LOWEST) for label, share in quotas.items()}
+
+
+def label_text(label: Any) -> str:
+    """A label as text that Optuna can store and a buffer reads back: ``True`` is ``"true"``."""
+    return json.dumps(label) if isinstance(label, int | float | None) else str(label)
 
 
 def requeue(study: optuna.Study, trial: optuna.trial.FrozenTrial) -> None:

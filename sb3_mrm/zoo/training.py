@@ -12,9 +12,11 @@ from typing import Any
 from unittest.mock import patch
 
 import optuna
+from rl_zoo3 import ALGOS
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import CheckpointCallback
+from stable_baselines3.common.utils import LinearSchedule, set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
 import sb3_mrm
@@ -22,7 +24,7 @@ from sb3_mrm.zoo import ALGORITHM_CLASSES
 from sb3_mrm.zoo.blocks import Block, find_block
 from sb3_mrm.zoo.errors import Place
 from sb3_mrm.zoo.manager import BlockManager
-from sb3_mrm.zoo.search import open_database, suggest_quotas
+from sb3_mrm.zoo.search import label_text, open_database, suggest_quotas
 
 # Whose search space an algorithm without one borrows.
 _SEARCHED_LIKE = dict.fromkeys(ALGORITHM_CLASSES, "dqn") | {"crossq": "sac"}
@@ -34,13 +36,15 @@ class TrainingManager(BlockManager):
     interrupted = False
 
     def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:
-        is_new = not os.path.exists(self.save_path)
+        is_new, built = not os.path.exists(self.save_path), None
         try:
-            return super().setup_experiment()
-        except BaseException:
-            if is_new:  # enjoy would take an empty folder for the latest run
+            built = super().setup_experiment()
+            return built
+        finally:
+            if (
+                is_new and built is None
+            ):  # enjoy would take a failure's or a search's folder for the latest run
                 shutil.rmtree(self.save_path, ignore_errors=True)
-            raise
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
         block = find_block(self.algo, self.env_name.gym_id, self.args.conf_file)
@@ -57,6 +61,12 @@ class TrainingManager(BlockManager):
         self.args.env_kwargs = block.values.get("env_kwargs")  # record_video looks only there
         pprint(block.values)
         return super().read_hyperparameters()
+
+    def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
+        env = super().create_envs(n_envs, eval_env, no_log)
+        if self.optimize_hyperparameters and not eval_env:
+            env.action_space.seed(self.seed)  # as a model with a seed would
+        return env
 
     def create_callbacks(self) -> None:
         super().create_callbacks()
@@ -85,39 +95,47 @@ class TrainingManager(BlockManager):
             raise KeyboardInterrupt
 
     def _load_pretrained_agent(self, hyperparams: dict[str, Any], env: VecEnv) -> BaseAlgorithm:
-        model: Any = super()._load_pretrained_agent(hyperparams, env)
-        checkpoint = re.fullmatch(r"(.*)_(\d+_steps)\.zip", self.trained_agent)
-        if checkpoint and Path(path := f"{checkpoint[1]}_replay_buffer_{checkpoint[2]}.pkl").exists():
-            print(f"Loading the checkpoint's replay buffer, {path}")
-            model.load_replay_buffer(path, truncate_last_traj=self.truncate_last_trajectory)
-        if self.partitions is not None:
-            self._adopt_quotas(model.replay_buffer, model.gamma)
+        if self.block.values.get("replay_buffer_class", "") is None:  # or the saved model's would stay
+            hyperparams = {"replay_buffer_class": None, "replay_buffer_kwargs": {}} | hyperparams
+        # The block's own buffer is kept for now, to compare the saved one with.
+        with patch.object(ALGOS[self.algo], "load_replay_buffer", create=True):
+            model: Any = super()._load_pretrained_agent(hyperparams, env)
+        if hasattr(model, "replay_buffer"):
+            self._load_buffer(model)
+        restarts = "exploration_initial_eps" in map(str.lower, self.custom_hyperparams or ())
+        if hasattr(model, "exploration_schedule") and model.num_timesteps and not restarts:
+            model.exploration_schedule = LinearSchedule(
+                model.exploration_rate, model.exploration_final_eps, model.exploration_fraction
+            )
         return model
 
-    def _adopt_quotas(self, buffer: Any, gamma: float) -> None:
-        """Give a loaded buffer the block's quotas. Its other settings cannot change, and so must agree."""
-        labels, capacities, kwargs = (
-            self.partitions.labels,
-            self.partitions.capacities,
-            self.block.buffer_kwargs,
-        )
-        wanted = {"labels": labels, "n_steps": self.block.values.get("n_steps", 1)}
-        wanted |= {"capacities": capacities and dict(zip(labels, capacities, strict=True))}
-        wanted |= {key: kwargs.get(key, 0) for key in ("alpha", "bias_correction")}
-        wanted |= {"gamma": gamma} if wanted["n_steps"] > 1 else {}
-        for key, value in wanted.items():
-            if (saved := getattr(buffer, key, None)) != value:
-                raise self.block.place_of("replay_buffer_kwargs").error(
-                    f"the saved buffer has {key} {saved}, not {value}. "
-                    "Use the settings that it was saved with, or move its .pkl file away."
-                )
-        buffer.set_quotas(self.partitions.quotas)
+    def _load_buffer(self, model: Any) -> None:
+        """Load the saved buffer with the block's quotas. Its other settings are fixed, and so must agree."""
+        agent = Path(self.trained_agent)
+        names = [re.sub(r"_(\d+_steps)\.zip$", r"_replay_buffer_\1.pkl", agent.name), "replay_buffer.pkl"]
+        paths = [path for path in map(agent.with_name, names) if path != agent and path.exists()]
+        if not paths:
+            return
+        print(f"Replay buffer: {paths[0]}")
+        place, wanted = self.block.place_of("replay_buffer_kwargs"), model.replay_buffer
+        advice = "Use the settings that it was saved with, or move its .pkl file away."
+        try:
+            model.load_replay_buffer(paths[0], truncate_last_traj=self.truncate_last_trajectory)
+        except ValueError as error:
+            raise place.error(f"cannot load {paths[0]}: {error}") from error
+        saved = _fixed_settings(model.replay_buffer)
+        for key, value in _fixed_settings(wanted).items():
+            if saved[key] != value:
+                raise place.error(f"the saved buffer has {key} {saved[key]}, not {value}. {advice}")
+        if self.partitions is not None:
+            model.replay_buffer.set_quotas(wanted.quotas)
 
     def hyperparameters_optimization(self) -> None:
         zoo_sampler = HYPERPARAMS_SAMPLER[_SEARCHED_LIKE.get(self.algo, self.algo)]
         create_study = optuna.create_study
 
         def sample(trial: optuna.Trial, *args: Any) -> dict[str, Any]:
+            set_random_seed(self.seed)  # the Zoo passes its trials' models no seed
             sampled = zoo_sampler(trial, *args)
             if "policy_kwargs" in sampled:
                 sampled["policy_kwargs"] = (
@@ -125,9 +143,10 @@ class TrainingManager(BlockManager):
                 )
             trial_settings = self._hyperparams | sampled
             if self.partitions is not None and len(self.partitions.labels) > 1:
-                quotas = suggest_quotas(trial, self.partitions.labels)
+                quotas = suggest_quotas(trial, map(label_text, self.partitions.labels))
                 trial.set_user_attr("quotas", quotas)
-                trial_settings["replay_buffer_kwargs"] = self.block.buffer_kwargs | {"quotas": quotas}
+                by_label = dict(zip(self.partitions.labels, quotas.values(), strict=True))
+                trial_settings["replay_buffer_kwargs"] = self.block.buffer_kwargs | {"quotas": by_label}
             if "n_steps" in self.block.values:
                 trial_settings.setdefault("n_steps", self.block.values["n_steps"])
             return self.in_step_with_buffer(trial_settings)
@@ -152,6 +171,8 @@ class TrainingManager(BlockManager):
         place = Place("--trial-id")
         if not (self.storage and self.study_name):
             raise place.error("pass --storage and --study-name too.")
+        if not self.storage.endswith(".log"):
+            open_database(self.storage)  # names the cause if it cannot
         try:
             params = self.load_trial(self.storage, self.study_name, number, convert=False)
         except (KeyError, IndexError) as error:
@@ -165,3 +186,15 @@ class TrainingManager(BlockManager):
         if labels:
             block = block.with_buffer_kwargs(quotas=suggest_quotas(optuna.trial.FixedTrial(params), labels))
         return block
+
+
+def _fixed_settings(buffer: Any) -> dict[str, Any]:
+    """What a buffer cannot change once it is filled, starting with its class."""
+    settings: dict[str, Any] = {"the class": type(buffer).__name__}
+    if isinstance(buffer, sb3_mrm.PartitionedReplayBuffer):
+        settings["the rule"] = buffer._rule if isinstance(buffer._rule, str) else "given as a function"
+        settings |= {"labels": set(buffer.labels), "buffer_size": buffer.buffer_size * buffer.n_envs}
+        keys = ("capacities", "n_steps", "alpha", "beta_steps", "priority_offset", "bias_correction")
+        settings |= {key: getattr(buffer, key) for key in keys}
+        settings["gamma"] = buffer.gamma if buffer.n_steps > 1 else None
+    return settings

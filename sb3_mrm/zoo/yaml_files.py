@@ -65,6 +65,14 @@ def read_yaml(path: Path) -> tuple[dict[Any, Any], Place]:
         raise place.error("values are nested too deeply, or an alias contains itself.") from error
 
 
+def read_value(text: str) -> Any:
+    """One value typed on the command line, as a file would give it; other text stays as it is."""
+    try:
+        return yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError):
+        return text
+
+
 def _note_lines(node: yaml.Node, place: Place) -> Iterator[None]:
     """Fill ``place.lines`` and refuse repeated keys, yielding once per value."""
     yield
@@ -81,6 +89,10 @@ def _note_lines(node: yaml.Node, place: Place) -> Iterator[None]:
             if key.value in seen:
                 raise entry.error("this key is given twice; remove one.")
             seen.add(key.value)
-            if place.keys == ("arms",) and key.tag != _TAG + "merge":
-                key.tag = _TAG + "str"  # an arm may be called "off" or "0.50"
+            # An arm may be called "off" or "0.50".
+            way = [name.casefold() for name in entry.keys]
+            if way[:-1] == ["arms"] and key.tag != _TAG + "merge":
+                key.tag = _TAG + "str"
+            if way in (["baseline"], ["name"]) and isinstance(value, yaml.ScalarNode) and value.value:
+                value.tag = _TAG + "str"
             yield from _note_lines(value, entry)

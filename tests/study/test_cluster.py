@@ -139,7 +139,7 @@ def test_the_zoos_search_saves_no_password(command, folder, database, monkeypatc
     storage = database.replace("postgresql:", "postgresql+psycopg:")
     printed += str(optuna.load_study(study_name="zoo", storage=storage).user_attrs)
     optuna.delete_study(study_name="zoo", storage=storage)
-    assert "127.0.0.1" in (folder / "logs/dqn/Bridge-v0_2/Bridge-v0/command.txt").read_text()
+    assert "127.0.0.1" in (folder / "logs/dqn/Bridge-v0_1/Bridge-v0/command.txt").read_text()
     assert SECRET not in printed
     assert not leaks(folder)
 

@@ -53,6 +53,10 @@ def fell(t):
     return "fall" if t.terminated and not t.info["is_success"] else "other"
 
 
+def ended(t):
+    return bool(t.terminated)
+
+
 def broken(t):
     raise KeyError("no such plank")
 

@@ -85,6 +85,7 @@ def test_a_file_as_people_type_it_gives_the_clean_block(tmp_path, content):
         ("  gamma: 0,99", "line 6.*expected a number"),
         ("  gamma:", "line 6.*expected a number"),
         ("  gamma: !!float high", "does not fit"),
+        ("  env_kwargs: dict(a=1)", "line 6.*key: value"),
         ("  n_envs: 1e9", "1 to 4,096"),
         ("  buffer_size: 1.5", "whole number"),
         ("  optimize_memory_usage: 'false'", "true or false"),
@@ -125,6 +126,12 @@ def test_another_buffer_class_drops_the_old_ones_arguments():
     block = find_block("dqn", "sb3_mrm/MountainCarShaped-v0")
     assert type(build(block, replay_buffer_class=None).replay_buffer) is ReplayBuffer
     assert "pushing_left" in build(block, replay_buffer_class="PartitionedReplayBuffer").replay_buffer.labels
+
+
+def test_null_switches_a_key_off():
+    block = find_block("dqn", "CartPole-v1").override({"frame_stack": 2, "env_kwargs": {"no": 1}}, HERE)
+    off = dict.fromkeys(["frame_stack", "env_kwargs", "policy", "noise_type", "noise_std"])
+    assert build(block, **off).observation_space.shape == (4,)
 
 
 def test_priorities_are_refused_where_they_cannot_work():

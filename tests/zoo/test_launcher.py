@@ -7,9 +7,11 @@ import sys
 import numpy as np
 import pytest
 from stable_baselines3 import DQN
+from stable_baselines3.common.buffers import ReplayBuffer
 
+from sb3_mrm import PartitionedReplayBuffer
 from sb3_mrm.zoo.blocks import OUR_YAMLS
-from tests.zoo.workspace import SCRIPT
+from tests.zoo.workspace import SCRIPT, ZOO_YAML
 
 BRIDGE = "--env Bridge-v0 --gym-packages bridge"
 TRAIN = f"train --algo dqn {BRIDGE} -conf zoo.yml --seed 0"
@@ -72,9 +74,32 @@ def test_resuming_takes_the_checkpoints_buffer_and_the_new_quotas(command, folde
     assert buffer.quotas == {"fall": 0.5, "other": 0.5}
     assert sum(one["stored"] for one in buffer.stats().values()) == 99 + 200
 
-    other_rule = "-params \"replay_buffer_kwargs:dict(rule='outcome')\""
-    for change in (other_rule, "-params n_steps:2"):
-        assert "saved buffer has" in command(f"{TRAIN} -i {RUN.format(1)}/Bridge-v0.zip {change}", 2)
+    other_rule = "\"replay_buffer_kwargs:dict(rule='bridge.broken', quotas=dict(fall=1, other=1))\""
+    for change in (other_rule, "n_steps:2", "buffer_size:500", "replay_buffer_class:None"):
+        assert "saved buffer has" in command(f"{TRAIN} -i {RUN.format(1)}/Bridge-v0.zip -params {change}", 2)
+
+
+def test_resuming_goes_on_from_the_saved_epsilon_with_the_blocks_buffer(command, folder, monkeypatch):
+    command(f"{TRAIN} -n 1e2 --save-freq=5e1 -params exploration_fraction:1")
+    models = []
+    monkeypatch.setattr(DQN, "learn", lambda model, *_, **__: models.append(model))
+    for change in ("replay_buffer_class:None", "exploration_initial_eps:0.9"):
+        command(f"{TRAIN} -i {RUN.format(1)}/rl_model_50_steps.zip -params {change}")
+    assert [model.exploration_schedule(1) for model in models] == pytest.approx([1 - 0.95 * 0.49, 0.9])
+    assert [type(model.replay_buffer) for model in models] == [ReplayBuffer, PartitionedReplayBuffer]
+
+
+def test_resuming_heeds_the_algorithms_own_n_steps(command, folder):
+    train = f"train --algo recurrent_ddqn {BRIDGE} -conf zoo.yml -n 20 --save-replay-buffer"
+    command(train)
+    assert "replay_buffer.pkl" in command(f"{train} -i logs/recurrent_ddqn/Bridge-v0_1/Bridge-v0.zip")
+
+
+def test_params_may_be_typed_as_in_a_yaml(command, folder):
+    typed = "replay_buffer_class:PrioritizedReplayBuffer learning_rate:lin_0.01 normalize:true gamma:1/2"
+    command(f"{TRAIN} -n 4 --save-replay-buffer -params {typed} 'replay_buffer_kwargs:{{alpha: 0.3}}'")
+    assert (saved_buffer(folder, 1).alpha, saved_buffer(folder, 1).gamma) == (0.3, 0.5)
+    assert list(folder.glob("logs/*/*/*/vecnormalize.pkl"))
 
 
 def test_a_model_with_the_buffer_switched_off_can_be_enjoyed(command):
@@ -97,8 +122,25 @@ def test_optimize_searches_quotas_and_trial_0_can_be_trained(command, folder, mo
     assert all(model.replay_buffer.n_steps == 3 for model in models)
 
     command(f"{TRAIN} -params n_steps:3 learning_starts:1e3 {search} --trial-id 0 --save-replay-buffer")
-    assert saved_buffer(folder, 2).quotas == models[0].replay_buffer.quotas
-    assert saved_buffer(folder, 2).gamma == models[0].gamma
+    # A search leaves no folder that enjoy would take for the latest run.
+    assert saved_buffer(folder, 1).quotas == models[0].replay_buffer.quotas
+    assert saved_buffer(folder, 1).gamma == models[0].gamma
+
+
+def test_a_trial_is_the_run_that_its_id_and_seed_train(command, folder, monkeypatch):
+    runs, learn = [], DQN.learn
+
+    def noted(model, *args, **kwargs):
+        learn(model, *args, **kwargs)
+        runs.append((model.policy.parameters_to_vector().tolist(), model.replay_buffer.stats()))
+
+    monkeypatch.setattr(DQN, "learn", noted)
+    rule = "replay_buffer_kwargs:dict(rule='bridge.ended', quotas={True: 1, False: 1})"
+    line = f'{TRAIN} -n 60 -params "{rule}" --storage search.log --study-name one'
+    command(f"{line} -optimize --n-trials 2 --no-optim-plots")
+    (folder / "zoo.yml").write_text(ZOO_YAML.replace("bridge.fell", "bridge.ended"))
+    command(f"{TRAIN} -n 60 --storage search.log --study-name one --trial-id 1")
+    assert runs[0] != runs[1] == runs[2]
 
 
 def test_a_broken_rule_stops_a_search_instead_of_being_pruned(command):
@@ -123,6 +165,8 @@ def test_ctrl_c_saves_the_model_and_says_that_it_is_unfinished(command, folder, 
         ("train --algo dqn --env sb3_mrm/BallAvoidr-v0", "'sb3_mrm/BallAvoider-v0'"),
         ("train --algo dqn -params gama:0.9", "'gamma'"),
         ("train --algo dqn -params \"replay_buffer_kwargs:dict(rule='outcom')\"", "'outcome'"),
+        ("train --algo dqn -params gamma=0.9", "KEY:VALUE"),
+        ("train --algo dqn --trial-id 0 --study-name one --storage sqlite:///no/one.db", "cannot open"),
         ("train --algo dqn -conf nothing.yml", "cannot read"),
         ("train --gym-packages bridge.py", "without '.py'"),
         ("enjoy --algo dqn", "--folder"),
