@@ -16,6 +16,7 @@ from sb3_mrm.study.plan import Arm, Plan
 from sb3_mrm.zoo.errors import Place
 
 FORMAT = 1
+OUTPUTS = ("report.html", "runs.csv", "curves.png", "agent.gif")
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -54,9 +55,14 @@ class StudyFolder:
         self.path = path
         self._plan, self._runs = path / "study.json", path / "runs"
 
-    def write_plan(self, plan: Plan) -> None:
+    def check_is_ours(self) -> None:
+        """Refuse to write over a later release's folder, or over someone's own files."""
         if self._plan.exists():
-            self.read_plan()  # never write over a later release's folder, or over someone's own file
+            self.read_plan()
+        elif theirs := [name for name in OUTPUTS if (self.path / name).exists()]:
+            raise Place(str(self.path)).error(f"no study wrote the {theirs[0]} here; use another --out.")
+
+    def write_plan(self, plan: Plan) -> None:
         self._runs.mkdir(exist_ok=True)
         write_atomically(self._plan, json.dumps({"format": FORMAT, "plan": plan.to_dict()}, indent=1))
 

@@ -99,11 +99,15 @@ def draws(record: Record, plan: Plan, stretches: int = 50) -> np.ndarray:
     return np.array([np.diff(np.interp(edges, at, total)) for total in totals.T])
 
 
+def reports_success(record: Record) -> bool:
+    """Whether the env set ``is_success`` in this run. Some set it only when it is true."""
+    return any(flag is not None for part in ("episodes", "final") for flag in record[part]["success"])
+
+
 def _successes(record: Record, plan: Plan, arm: Arm) -> tuple[np.ndarray, np.ndarray]:
     """1 or 0 for each training episode, and for each of the final evaluation."""
     parts = record["episodes"], record["final"]
-    # Some envs set is_success only when it is true.
-    if plan.use_is_success and any(flag is not None for part in parts for flag in part["success"]):
+    if plan.use_is_success and reports_success(record):
         training, final = (np.nan_to_num(np.array(part["success"], float)) for part in parts)
     elif (enough := arm.success_return) is not None:
         training, final = (1.0 * (np.array(part["return"]) >= enough) for part in parts)

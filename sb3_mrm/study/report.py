@@ -13,7 +13,7 @@ import yaml
 from rich.text import Text
 
 from sb3_mrm.study import plots, tables
-from sb3_mrm.study.folder import StudyFolder, write_atomically
+from sb3_mrm.study.folder import OUTPUTS, StudyFolder, write_atomically
 from sb3_mrm.study.results import Results
 
 
@@ -38,9 +38,7 @@ def write_outputs(folder: StudyFolder) -> None:
     gif = filmed[0].read_bytes() if filmed and filmed[0].exists() else None
     _write_or_remove(out / "agent.gif", gif)
 
-    verdict = tables.verdict(results)
-    problems = [f"Failed, and left out: {failure}" for failure in results.failures]
-    problems += [f"{results.unfinished} runs have not finished yet."] if results.unfinished else []
+    verdict, problems = tables.verdict(results), results.caveats()
     overview = tables.overview(results, [*tables.RESULTS, plan.metric])
     partitions = [tables.partitions(one) for one in results.arms if one.partitions]
     detailed = dict.fromkeys([plan.metric, "successes", "final_return"])
@@ -68,7 +66,7 @@ def write_outputs(folder: StudyFolder) -> None:
     )
     write_atomically(out / "report.html", page)
 
-    written = [out / name for name in ("report.html", "runs.csv", "curves.png", "agent.gif")]
+    written = [out / name for name in OUTPUTS]
     show([*partitions, overview], [*problems, *verdict])
     print("Wrote", ", ".join(str(path) for path in written if path.exists()))
 

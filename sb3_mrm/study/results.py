@@ -8,7 +8,7 @@ import numpy as np
 
 from sb3_mrm.study.engines import RunError
 from sb3_mrm.study.folder import StudyFolder
-from sb3_mrm.study.measures import curves, draws, measure
+from sb3_mrm.study.measures import curves, draws, measure, reports_success
 from sb3_mrm.study.plan import Arm
 
 
@@ -32,6 +32,8 @@ class Results:
         self.versions: dict[str, set[str]] = defaultdict(set)
         self.failures: list[str] = []
         self.unfinished = 0
+        self._reporting: set[str] = set()
+        self._silent: list[tuple[ArmResults, int, int]] = []
         for results in self.arms:
             arm = results.arm
             for seed in arm.seeds:
@@ -43,6 +45,22 @@ class Results:
                     )
                 else:
                     self.unfinished += 1
+        self._count_silent_runs_as_unsuccessful(folder)
+
+    def caveats(self) -> list[str]:
+        """What a reader must know before trusting the figures."""
+        metric = self.plan.metric
+        lines = [f"Failed, and left out: {failure}" for failure in self.failures]
+        if self.unfinished:
+            lines.append(f"{self.unfinished} runs have not finished yet.")
+        if undefined := sum(not np.isfinite(row[metric]) for one in self.arms for row in one.rows):
+            lines.append(f"{undefined} runs have no {metric}, and are left out of its statistics.")
+        mixed = [
+            f"{name} {' and '.join(sorted(seen))}" for name, seen in self.versions.items() if len(seen) > 1
+        ]
+        if mixed:
+            lines.append(f"These runs were made with {'; '.join(mixed)}. A new folder would not mix them.")
+        return lines
 
     def scores(self, metric: str) -> dict[str, np.ndarray]:
         """Each arm's values of a metric, leaving out the runs and arms for which it is not defined."""
@@ -51,7 +69,20 @@ class Results:
             name: values[np.isfinite(values)] for name, values in every.items() if np.isfinite(values).any()
         }
 
+    def _count_silent_runs_as_unsuccessful(self, folder: StudyFolder) -> None:
+        """Where other runs show that the env sets ``is_success``, a run without any has never succeeded."""
+        for results, index, seed in self._silent:
+            arm = results.arm
+            if _task(arm) in self._reporting and (record := folder.read_run(arm, seed)):
+                record["final"]["success"][0] = False
+                results.rows[index] |= measure(record, self.plan, arm)
+                results.curves[index] = curves(record, self.plan, arm)
+
     def _add(self, results: ArmResults, record: dict[str, Any]) -> None:
+        if reports_success(record):
+            self._reporting.add(_task(results.arm))
+        else:
+            self._silent.append((results, len(results.rows), record["seed"]))
         results.rows.append({"seed": record["seed"]} | measure(record, self.plan, results.arm))
         results.curves.append(curves(record, self.plan, results.arm))
         if record["partitions"]:
@@ -59,3 +90,7 @@ class Results:
             results.draws.append(draws(record, self.plan))
         for library, version in record["versions"].items():
             self.versions[library].add(version)
+
+
+def _task(arm: Arm) -> str:
+    return f"{arm.env} {arm.settings.get('env_wrapper')}"

@@ -1,6 +1,7 @@
 """One run: build the model as the Zoo would, train it, evaluate it, and return a plain record."""
 
 import inspect
+import json
 import platform
 import time
 from collections.abc import Callable
@@ -75,7 +76,8 @@ class Run:
         except Exception as error:
             raise place.error(f"cannot build this model: {type(error).__name__}: {error}") from error
         named = f"{as_plain(self.block.values)} {gym.spec(self.block.env).entry_point}"
-        return replace(self, sources=user_code.collect(named, self.packages)), builder.partitions
+        sources = user_code.collect(named, self.packages, self._confs_with_code())
+        return replace(self, sources=sources), builder.partitions
 
     def __call__(self, on_progress: Callable[[float], None]) -> dict[str, Any]:
         import_packages(self.packages, Place("gym_packages"))
@@ -111,6 +113,15 @@ class Run:
         finally:
             evaluator.close()
             model.get_env().close()
+
+    def _confs_with_code(self) -> set[str]:
+        """Where functions and classes in the settings come from. Their names do not show an edit."""
+        confs = set()
+        for key, value in self.block.values.items():
+            objects: list[Any] = []
+            json.dumps(value, default=objects.append)
+            confs |= {self.block.place_of(key).source} if objects else set()
+        return {conf for conf in confs if not conf.lower().endswith((".yml", ".yaml"))}
 
     def _builder(self) -> ModelBuilder:
         return ModelBuilder(self.block, self.seed, self.device)

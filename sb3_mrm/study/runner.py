@@ -28,6 +28,7 @@ def study_command(
     """Run a study, and return 1 if any run failed. ``flags`` override the file's keys of the same name."""
     plan, runs = read_study(study, flags, arms, device)
     folder = StudyFolder(out)
+    folder.check_is_ours()
     with claimed(out):
         with open_engine(scheduler, jobs) as (engine, threads):
             failures = run_missing(plan, runs, folder, engine, threads)

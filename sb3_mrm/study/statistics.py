@@ -75,6 +75,9 @@ def compare(scores: Mapping[str, np.ndarray], baseline: str, sign: int = 1) -> d
             name: stats.ttest_ind(sign * values, sign * base, equal_var=False, alternative="greater").pvalue
             for name, values in others.items()
         }
+    for name, values in others.items():
+        if np.allclose(np.append(values, base), base[0], rtol=1e-12, atol=0):
+            p_better[name] = np.nan  # or rounding in the means of equal scores would pass for a difference
     two_sided = {
         name: 2 * min(p, 1 - p) if min(len(others[name]), len(base)) >= FEWEST_RUNS and np.isfinite(p) else 1
         for name, p in p_better.items()

@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium as gym
 
 from sb3_mrm.study import limits
-from sb3_mrm.study.entries import ARM_KEYS, Entries, as_number
+from sb3_mrm.study.entries import ARM_KEYS, KEYS, Entries, as_number
 from sb3_mrm.study.measures import METRICS
 from sb3_mrm.study.plan import Arm, Plan, Protocol, as_plain
 from sb3_mrm.study.run import Run
@@ -56,6 +56,10 @@ def read_study(
         own = {key: value for key, value in typed.items() if str(key).lower() in ARM_KEYS}
         arm = entries.with_entries(own, place, folder).with_flags({"seeds": flags.get("seeds")})
         overrides = {key: value for key, value in typed.items() if key not in own}
+        if shared := [key for key in overrides if str(key).lower() in KEYS]:
+            raise (place / shared[0]).error(
+                "this key is for the whole study, so move it to the top. An arm lists its settings directly."
+            )
         blocks[name] = _overridden(base_block(arm), overrides, place)
         first = entries.count("first_seed", 0, limits.SEED, low=0)
         seeds[name] = list(range(first, first + arm.count("seeds", 5, limits.SEEDS)))
@@ -129,7 +133,7 @@ def read_plan(entries: Entries, protocol: Protocol, baseline: str, gif: str | No
             for key, value in (typed if isinstance(typed, dict) else {"final_return": typed}).items()
         }
     return Plan(
-        str(entries.values.get("name") or entries.values["env"]),
+        str(entries.values.get("name") or entries.values.get("env") or "Study"),
         protocol,
         [],
         baseline,

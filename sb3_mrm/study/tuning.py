@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 from optuna.trial import FrozenTrial, TrialState
 
+from sb3_mrm.rules.labeller import plain_label
 from sb3_mrm.study import limits, plots, tables
 from sb3_mrm.study.engines import Engine, RunError, open_engine
 from sb3_mrm.study.entries import Entries, as_number
@@ -30,7 +31,7 @@ from sb3_mrm.study.study_file import (
 from sb3_mrm.study.trials import Search, Space
 from sb3_mrm.zoo.errors import Place
 from sb3_mrm.zoo.passwords import hide_password
-from sb3_mrm.zoo.search import HEARTBEAT_SECONDS, open_database, open_journal
+from sb3_mrm.zoo.search import HEARTBEAT_SECONDS, label_text, open_database, open_journal
 
 # Far enough from the search's seeds that not even the seeds of their parallel envs meet.
 _FRESH_SEEDS = 10 * limits.SEEDS
@@ -61,6 +62,8 @@ def tune_command(
     search_seeds = list(range(first, first + seeds))
     fresh_seeds = [first + _FRESH_SEEDS + index for index in range(final_seeds or 3 * seeds)]
     describe_arm("start", start, search_seeds, entries)  # refuses a metric that the env lacks
+    folder = StudyFolder(out)
+    folder.check_is_ours()
     database = open_database(hide_password(storage), heartbeat or HEARTBEAT_SECONDS) if storage else None
     # Other settings get another name, and so never meet these trials.
     name = f"{start.block.env} {fingerprint(start.fingerprint, search_seeds, space.extras, plan.metric)}"
@@ -95,12 +98,13 @@ def tune_command(
             arms=arms,
             rivals={"tuned": "start"},
         )
-        folder = StudyFolder(out)
         _write_best(out / "best.yml", tuned, best)
         failures = run_missing(plan, runs, folder, engine, threads)
         write_outputs(folder)
 
     _show_winner(out, tuned, best, space)
+    if searcher.errors:
+        print(f"{len(searcher.errors)} trials FAILED, and were left out: {searcher.errors[0].summary}")
     return int(bool(failures or searcher.errors))
 
 
@@ -123,11 +127,15 @@ def _starting_point(
     if quotas:
         pairs = [pair.rpartition(":") for pair in quotas]
         shares = {label: as_number(share, Place("--quotas")) for label, _, share in pairs}
+        if "" in shares or len(shares) < len(pairs):
+            raise Place("--quotas").error("give each label once, with its share, as in crash:1 other:3.")
         block = block.with_buffer_kwargs(quotas=shares)
     run = Run(block, read_protocol(entries, block), packages, device)
     run, partitions = run.checked(entries.place)
 
-    labels = [str(label) for label in partitions.labels]
+    labels = list(map(label_text, partitions.labels))
+    if tuple(map(plain_label, labels)) != partitions.labels:
+        raise block.place_of("replay_buffer_kwargs").error("best.yml needs labels that are text or numbers.")
     if len(labels) < 2:
         raise block.place_of("replay_buffer_kwargs").error("this rule has one partition, so no quotas.")
     start: dict[str, Any] = {"quotas": dict(zip(labels, map(float, partitions.quotas), strict=True))}
@@ -155,7 +163,8 @@ def _score(
     record = engine.execute(replace(run, seed=seed), on_progress)
     score = measure(record, plan, describe_arm("trial", run, [seed], entries))[plan.metric]
     if not math.isfinite(score):
-        raise RunError(f"The run has no {plan.metric}; choose another --metric, or train for longer.")
+        remedy = "set info['is_success'] as each episode ends" if "success" in plan.metric else "train longer"
+        raise RunError(f"The run has no {plan.metric}; {remedy}, or choose another --metric.")
     return score
 
 

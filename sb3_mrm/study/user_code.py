@@ -3,6 +3,7 @@
 import re
 import sys
 import tempfile
+from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 
@@ -10,18 +11,28 @@ _DOTTED_NAME = re.compile(r"(?<![\w./])([^\W\d]\w*)[.:][^\W\d]")
 _IMPORT = re.compile(r"^\s*(?:from\s+(\w+)|import\s+([\w., ]+))", re.MULTILINE)
 
 
-def collect(settings: str, packages: list[str]) -> dict[str, bytes]:
-    """The files of the local modules that are named here, and of those that they import, by path."""
-    names = {*_DOTTED_NAME.findall(settings), *(package.partition(".")[0] for package in packages)}
-    seen = {"sb3_mrm"}
+def collect(settings: str, packages: list[str], confs: Collection[str] = ()) -> dict[str, bytes]:
+    """The files of the local modules that are named here, and of those that they import, by path.
+
+    :param confs: Python files or modules that settings come from
+    """
+    modules = [*packages, *(conf for conf in confs if not conf.endswith(".py"))]
+    names = {*_DOTTED_NAME.findall(settings), *(module.partition(".")[0] for module in modules)}
     sources = {}
+
+    def add(key: str, path: Path) -> None:
+        sources[key] = source = path.read_bytes().replace(b"\r\n", b"\n")
+        for one, several in _IMPORT.findall(source.decode(errors="replace")):
+            names.update(re.findall(r"(?<![\w.])\w+", one or several))
+
+    for path in (Path(conf) for conf in confs if conf.endswith(".py")):
+        add(f"-conf/{path.name}", path)  # it may lie anywhere, and is never imported
+    seen = {"sb3_mrm"}
     while names - seen:
         seen.add(name := min(names - seen))
         is_package = name in sys.modules and Path(name).is_dir() and not Path(f"{name}.py").exists()
         for path in filter(Path.is_file, Path(name).rglob("*.py") if is_package else [Path(f"{name}.py")]):
-            sources[path.as_posix()] = source = path.read_bytes().replace(b"\r\n", b"\n")
-            for module, modules in _IMPORT.findall(source.decode(errors="replace")):
-                names.update(re.findall(r"(?<![\w.])\w+", module or modules))
+            add(path.as_posix(), path)
     return dict(sorted(sources.items()))
 
 

@@ -54,6 +54,10 @@ def test_a_verdict_needs_three_runs_and_follows_the_metrics_direction():
     assert outcomes(base=[1, 1, 1], same=[1, 1, 1], few=[100, 100.1]) == {"same": 0, "few": 0}
 
 
+def test_equal_scores_never_differ_by_rounding():
+    assert {outcomes(base=[0.1] * runs, arm=[0.1] * (runs - 1))["arm"] for runs in range(4, 20)} == {0}
+
+
 def test_noise_in_many_arms_rarely_gets_a_verdict():
     rng = np.random.default_rng(0)
     studies = [outcomes(**{name: rng.normal(size=5) for name in ["base", *"abcdef"]}) for _ in range(150)]

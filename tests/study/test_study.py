@@ -1,6 +1,8 @@
 """sb3-mrm study and report, end to end."""
 
 import errno
+import json
+import math
 import os
 import re
 import shutil
@@ -14,6 +16,7 @@ from PIL import Image
 from stable_baselines3.common.monitor import load_results
 
 from sb3_mrm.study.folder import claimed
+from sb3_mrm.study.study_file import read_study
 from tests.study.helpers import STUDY, hanging_process, records, rows, wait_for
 from tests.zoo.workspace import SCRIPT
 
@@ -96,6 +99,43 @@ def test_changed_settings_or_code_never_meet_old_results(command, folder):
     assert len(rows("out/runs.csv")) == 2
 
 
+@pytest.mark.parametrize("conf", ["blocks/code.py", "python_blocks"])
+def test_the_code_behind_a_python_block_is_in_the_fingerprint(folder, conf):
+    (folder / "blocks").mkdir()
+    block = "dict(n_timesteps=9, buffer_size=9, policy_kwargs=dict(activation_fn=lambda: layers.ReLU()))"
+    path, layers = folder / (conf.removesuffix(".py") + ".py"), folder / "layers.py"
+    path.write_text(f"import layers\nhyperparams = {{'default': {block}}}\n")
+    layers.write_text("from torch.nn import ReLU\n")
+    found = set()
+    for edited in (folder / "notes.py", path, layers):
+        with edited.open("a") as file:
+            file.write("changed = True\n")
+        found.add(read_study("study.yml", {"conf": conf}, ["uniform"], "cpu")[0].arms[0].fingerprint)
+    assert len(found) == 3
+
+
+def test_a_report_counts_runs_without_is_success_and_names_mixed_versions(command, folder):
+    shutil.copytree(Path(__file__).with_name("format_1"), "old")
+    plan = folder / "old/study.json"
+    plan.write_text(plan.read_text().replace('"use_is_success": false', '"use_is_success": true'))
+    path = min(folder.glob("old/runs/*.json"))
+    record = json.loads(path.read_text())
+    record["episodes"]["success"][0] = True  # the env sets it only on success
+    record["final"]["return"][0] = math.nan
+    record["versions"]["sb3-mrm"] = "0.0.1"
+    path.write_text(json.dumps(record))
+    printed = command("report old")
+    assert sorted(row["successes"] for row in rows("old/runs.csv")) == list("0001")
+    assert "made with sb3-mrm 0.0.1 and" in printed
+    assert "1 runs have no final_return" in printed
+
+
+def test_an_arm_may_be_named_like_a_number_or_a_switch(folder):
+    (folder / "study.yml").write_text(STUDY.partition("arms")[0] + "baseline: off\nArms: {0.50: , off: }")
+    plan, _ = read_study("study.yml", {}, None, "cpu")
+    assert ([arm.name for arm in plan.arms], plan.baseline) == (["0.50", "off"], "off")
+
+
 def test_after_kill_9_and_ctrl_c_the_study_ends_as_an_unbroken_one(command, folder):
     command("study study.yml --out unbroken --seeds 3 --jobs 2")
     for seed, stop in [(1, signal.SIGKILL), (2, signal.SIGINT)]:
@@ -173,6 +213,7 @@ def test_names_stay_text(command, folder):
         ("split:", "split: {policy_kwargs: {net_ark: [4]}}", "line 9.*'net_arch'"),
         ("split:", "split: {algo: sac}", "line 9.*Box"),
         ("split:", "split: {n_timesteps: 5}", "one budget"),
+        ("split:", "split: {steps: 5}", "line 9.*whole study"),
         ("split:", "uniform:", "line 9.*twice"),
         ("split:", "split: [1]", "line 9.*key: value"),
         ("seeds: 2", "baseline: unifrom", "unknown arm.*'uniform'"),
@@ -197,6 +238,8 @@ def test_mistakes_on_the_command_line(command, folder):
     assert "unknown study" in command("study dmeo --out out", 2)
     assert "name an env" in command("study --out out", 2)
     assert "not a study's folder" in command("report .", 2)
+    (folder / "agent.gif").write_text("mine")
+    assert "another --out" in command("study study.yml --out .", 2)
     with claimed(folder / "out"):
         assert "another command" in command("study study.yml --out out", 2)
 

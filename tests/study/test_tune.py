@@ -68,6 +68,17 @@ def test_the_start_can_win_and_a_lambda_rule_survives_in_best_yml(command, folde
     assert trained_buffer(command, folder).quotas == {0: 0.8, 1: 0.2}
 
 
+def test_labels_that_are_not_text_can_be_searched(command, folder):
+    command(f"{TUNE} --trials 2 --seeds 1 --final-seeds 1 -n 60 --rule bridge.ended --quotas true:1 false:3")
+    assert [row["state"] for row in rows("out/trials.csv")] == ["complete"] * 2
+
+    (folder / "zoo.yml").write_text(
+        "default: {replay_buffer_class: PartitionedReplayBuffer, buffer_size: 9,\n"
+        "  replay_buffer_kwargs: 'dict(rule=lambda t: (0, 1), quotas={(0, 1): 1, (1, 0): 1})'}"
+    )
+    assert "text or numbers" in command(f"{TUNE} --trials 2 -n 60", 2)
+
+
 def test_a_killed_search_continues_and_other_settings_start_afresh(command, folder):
     line = f"{TUNE} --trials 3 --seeds 2 --final-seeds 1"
     (folder / "hang-1").touch()
@@ -96,6 +107,8 @@ def test_a_broken_rule_stops_the_search(command, folder):
         ("--rule outcom", "--rule.*'outcome'"),
         ("--rule uniform", "one partition"),
         ("--quotas fall:x", "--quotas.*expected a number"),
+        ("--quotas 1 3", "--quotas.*each label once"),
+        ("--quotas fall:1 fall:2 other:3", "--quotas.*each label once"),
         ("--algo qrdqn --search bias_correction", "its own loss"),
         ("--heartbeat 5", "--storage"),
     ],
