@@ -7,7 +7,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_mrm.buffers.engine import Engine
-from sb3_mrm.buffers.records import BURNED_IN, fold, unpack
+from sb3_mrm.buffers.records import BURNED_IN, TERMINATED, TRUNCATED, fold, unpack
 from sb3_mrm.buffers.sampler import Choice
 
 Convert = Callable[[np.ndarray], Any]
@@ -68,7 +68,7 @@ def gather(
     choice: Choice,
     env: VecNormalize | None,
     gamma: float | None,
-    done_flags: int,
+    handle_timeouts: bool,
     convert: Convert,
 ) -> Any:
     """A :class:`Batch` or a :class:`SequenceBatch`, with ``convert`` applied to its arrays."""
@@ -83,6 +83,7 @@ def gather(
         # Step by step, before summing, because normalising also clips.
         work.rewards[...] = env.normalize_reward(work.rewards)
     folded = np.empty((3, layout.stride * rows, 1), np.float32)
+    done_flags = TERMINATED if handle_timeouts else TERMINATED | TRUNCATED
     fold(layout, work, 1.0 if gamma is None else gamma, done_flags, folded)
 
     if layout.is_sequence:

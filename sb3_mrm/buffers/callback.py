@@ -1,9 +1,12 @@
 """Logs a buffer's partitions."""
 
+import re
+
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_mrm.buffers.replay import PartitionedReplayBuffer
 
+_BREAKS_CSV = re.compile(r'[,"\r\n]')  # SB3 does not quote its header.
 _LONGEST_NAME = 30  # SB3's console table cuts keys short, and fails if two become equal.
 
 
@@ -32,8 +35,8 @@ class PartitionStatsCallback(BaseCallback):
             )
         record = self.logger.record
         for position, (label, stats) in enumerate(buffer.stats().items()):
-            name = str(label)
-            if len(name) > _LONGEST_NAME:
+            name = _BREAKS_CSV.sub("_", str(label))
+            if name != str(label) or len(name) > _LONGEST_NAME:
                 name = f"{position}_{name}"
             record(f"replay_fill/{name}", stats["stored"] / stats["capacity"])
             for key in ("arrivals", "sampled_share", "age"):

@@ -15,6 +15,7 @@ from sb3_mrm.buffers.windows import WindowArrays, Windows, advance
 from sb3_mrm.checks import whole_number
 from sb3_mrm.jit import entry_kernel
 from sb3_mrm.rules import Labeller
+from sb3_mrm.rules.labeller import FunctionLabeller
 
 MAX_BATCH_ROWS = 2**24
 
@@ -78,7 +79,7 @@ class Engine:
             windows.count,
         ):
             self.queues.make_room()
-        if self.layout.span > 1:
+        if self.layout.span > 1 and isinstance(self.labeller, FunctionLabeller):  # No other reads info.
             windows.previous_infos = tuple(windows.infos)
 
     def add_all(self, n_envs: int, steps: Callable[[], Iterable[StepArguments]], rehearsal: "Engine") -> None:

@@ -74,7 +74,7 @@ def _put(target: np.ndarray, value: Any, name: str) -> None:
         if given.squeeze().shape != target.squeeze().shape and given.shape != (len(target), target[0].size):
             raise ValueError(
                 f"{name} has shape {given.shape}, but this buffer takes {target.shape}, with n_envs="
-                f"{len(target)} first. For other spaces or another n_envs, build a new buffer."
+                f"{len(target)} first. Use the spaces and n_envs that it was built with."
             )
         given = given.reshape(target.shape)
     if target.dtype.kind in "fb" or given.dtype == target.dtype:

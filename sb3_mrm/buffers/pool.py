@@ -45,6 +45,8 @@ def fields_of(space: spaces.Space) -> list[Field]:
         sample_shape = get_obs_shape(part)
         if part.shape is None or isinstance(sample_shape, dict):
             raise ValueError(f"The observation key {key!r} is a nested space. Flatten it with a wrapper.")
+        if math.prod(part.shape) != math.prod(sample_shape):
+            raise ValueError(f"SB3 cannot store observations of {part}. Flatten them with a wrapper.")
         dtype = np.dtype(part.dtype)
         size = dtype.itemsize * math.prod(sample_shape)
         fields.append(Field(key, dtype, part.shape, sample_shape, offset, size))

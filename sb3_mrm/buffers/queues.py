@@ -161,6 +161,7 @@ class Queues:
             [len(rows) for rows in records] == rings["count"].tolist()
             and ((rings["count"] <= rings["room"]) & (rings["room"] <= rings["capacity"])).all()
             and ((rings["front"] >= 0) & (rings["front"] < np.maximum(rings["room"], 1))).all()
+            and np.allclose(state["quotas"], arrays.quotas, atol=0)
             and ((lengths >= 1) & (lengths <= layout.span)).all()
             and all(((values > 0) & np.isfinite(values)).all() for values in leaves)
         ):

@@ -12,7 +12,8 @@ from sb3_mrm.jit import copy_bytes, entry_kernel, kernel
 
 # Header words. BIRTH is the buffer's step count modulo 2**32; LENGTH leaves the burn-in out.
 BIRTH, LENGTH, FLAGS, IDS = range(4)
-TERMINATED, TRUNCATED, BURNED_IN = 1, 2, 4
+# CUT_SHORT: the buffer ended the window itself, in mid-episode.
+TERMINATED, TRUNCATED, CUT_SHORT, BURNED_IN = 1, 2, 4, 8
 WORD = 4
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch as th
 from gymnasium import spaces
@@ -15,9 +14,9 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_mrm.buffers import code_pickle
 from sb3_mrm.buffers.batches import Batch, SequenceBatch, gather
 from sb3_mrm.buffers.engine import Engine
-from sb3_mrm.buffers.records import TERMINATED, TRUNCATED
 from sb3_mrm.buffers.sampler import whole_partition
 from sb3_mrm.buffers.sb3_rows import steps_of
 from sb3_mrm.buffers.settings import MAX_BUFFER_SIZE, MAX_ENVS, Settings
@@ -111,10 +110,10 @@ class PartitionedReplayBuffer(ReplayBuffer):
             *(bias_correction, alpha, beta, beta_steps, priority_offset),
             *(n_steps, gamma, sequence_length, burn_in, state_size),
         ).checked()
-        self._done_flags = TERMINATED if handle_timeout_termination else TERMINATED | TRUNCATED
         self._rule = rule
         self._partitions = resolve_partitions(rule, quotas, capacities, observation_space, action_space)
         self._engine = self._new_engine(self.buffer_size * self.n_envs)
+        self._engine.sampler.seed_from_numpy()
         self._adapter = StockAdapter()
         self._own_attributes = vars(self).keys() - subclass_attributes | {"_own_attributes"}
 
@@ -122,6 +121,10 @@ class PartitionedReplayBuffer(ReplayBuffer):
         return self._settings.build_engine(
             capacity, self.n_envs, self.observation_space, self.action_space, self._partitions
         )
+
+    @property
+    def rule(self) -> Rule | str:
+        return self._rule
 
     @property
     def labels(self) -> tuple[Label, ...]:
@@ -184,7 +187,15 @@ class PartitionedReplayBuffer(ReplayBuffer):
             raise TypeError(
                 f"extend() takes SB3's ReplayBuffer or DictReplayBuffer, not a {type(buffer).__name__}."
             )
-        self._engine.add_all(buffer.n_envs, partial(steps_of, buffer), self._new_engine(capacity=1))
+        if (buffer.observation_space, buffer.action_space) != (self.observation_space, self.action_space):
+            raise ValueError(
+                f"extend() needs a buffer with the spaces {self.observation_space} and {self.action_space}, "
+                f"not {buffer.observation_space} and {buffer.action_space}."
+            )
+        try:
+            self._engine.add_all(buffer.n_envs, partial(steps_of, buffer), self._new_engine(capacity=1))
+        except RuntimeError as error:
+            raise RuntimeError(f"{error} Note that SB3's buffers keep no info for a rule to read.") from error
 
     def close_windows(self) -> None:
         """End the open n-step windows and sequences, as a time-out would. Call it on a manual reset."""
@@ -234,7 +245,7 @@ class PartitionedReplayBuffer(ReplayBuffer):
     def transitions(self, label: Label) -> Any:
         """A partition's contents, oldest first and unnormalised, as a batch of NumPy arrays."""
         choice = whole_partition(self._engine.queues, self._engine.layout, self._position(label))
-        return gather(self._engine, choice, None, self.gamma, self._done_flags, np.asarray)
+        return gather(self._engine, choice, None, self.gamma, self.handle_timeout_termination, np.asarray)
 
     def priorities(self, label: Label) -> np.ndarray:
         """The priorities of :meth:`transitions`, before the exponent alpha."""
@@ -249,7 +260,9 @@ class PartitionedReplayBuffer(ReplayBuffer):
     def _draw(self, batch_size: int, batches: int, env: VecNormalize | None) -> Any:
         choice = self._engine.choose(batch_size, batches)
         to_tensor = th.from_numpy if self.device == _CPU else partial(th.as_tensor, device=self.device)
-        return gather(self._engine, choice, env, self._settings.gamma, self._done_flags, to_tensor)
+        return gather(
+            self._engine, choice, env, self._settings.gamma, self.handle_timeout_termination, to_tensor
+        )
 
     def _position(self, label: Label) -> int:
         if plain_label(label) not in self.labels:
@@ -278,11 +291,11 @@ class PartitionedReplayBuffer(ReplayBuffer):
     def __getstate__(self) -> dict[str, Any]:
         arguments = {name: getattr(self, name) for name in _SB3_ARGUMENTS} | self._settings._asdict()
         arguments.update(buffer_size=self.buffer_size * self.n_envs, device=str(self.device))
-        partitions = {"rule": self._rule, "quotas": self.quotas, "capacities": self.capacities or "shared"}
+        partitions = {"rule": self.rule, "quotas": self.quotas, "capacities": self.capacities or "shared"}
         return {
             "format_version": FORMAT_VERSION,
             "arguments": arguments,
-            "partitions": cloudpickle.dumps(partitions),  # SB3 uses plain pickle, which fails on a lambda.
+            "partitions": code_pickle.dumps(partitions, owner=self),
             "engine": self._engine.state(),
             "subclass_attributes": {k: v for k, v in vars(self).items() if k not in self._own_attributes},
         }
@@ -293,7 +306,9 @@ class PartitionedReplayBuffer(ReplayBuffer):
                 f"This buffer was saved in format {state.get('format_version')}, and this sb3-mrm reads "
                 f"format {FORMAT_VERSION}. Upgrade sb3-mrm."
             )
-        PartitionedReplayBuffer.__init__(self, **state["arguments"], **cloudpickle.loads(state["partitions"]))
+        partitions, global_random = code_pickle.loads(state["partitions"], owner=self), np.random.get_state()
+        PartitionedReplayBuffer.__init__(self, **state["arguments"], **partitions)
+        np.random.set_state(global_random)  # Copying a buffer must not change a seeded run.
         try:
             self._engine.restore(state["engine"])
         except (ValueError, KeyError) as error:

@@ -43,11 +43,13 @@ class SamplerArrays(NamedTuple):
 
 class Sampler:
     def __init__(self, partitions: int, **settings: Any) -> None:
-        # SB3 gives a buffer no seed, but seeds NumPy's global generator just before building it.
-        random_state = np.random.randint(2**64, size=1, dtype=np.uint64)
         work = np.zeros(partitions), np.zeros(partitions, np.int64), np.ones(partitions)
-        self.arrays = SamplerArrays(random_state, np.zeros(2), *work, **settings)
+        self.arrays = SamplerArrays(np.zeros(1, np.uint64), np.zeros(2), *work, **settings)
         self._climbers = np.empty((2, 0), np.int64)  # Partitions and nodes on their way up the trees.
+
+    def seed_from_numpy(self) -> None:
+        """SB3 gives a buffer no seed, but seeds NumPy's global generator just before building it."""
+        self.arrays.random_state[0] = np.random.randint(2**64, dtype=np.uint64)
 
     def beta_at(self, added: int) -> float:
         return _beta_at(self.arrays, added)

@@ -21,7 +21,7 @@ Update = Callable[[np.ndarray, th.Tensor], None]
 
 _LOSSES = (F.smooth_l1_loss, F.mse_loss, F.huber_loss, F.l1_loss)
 _REDUCTIONS: dict[str, Callable[..., th.Tensor]] = {"mean": th.mean, "sum": th.sum, "none": th.clone}
-_MOST_BATCHES_UNUSED = 3
+_MOST_BATCHES_UNUSED = 4
 
 
 def _refuse(_gradient: object = None) -> NoReturn:
@@ -35,16 +35,17 @@ def _refuse(_gradient: object = None) -> NoReturn:
 
 class StockAdapter:
     def __init__(self) -> None:
-        self.batches_unused = 0
+        self.has_reached_a_loss = False
+        self._batches_unused = 0
 
     def track(self, batch: Batch, update_priorities: Update | None) -> th.Tensor:
         """The batch's rewards, tracked. ``update_priorities`` is ``None`` where there are only weights."""
         # An algorithm that leaves PyTorch, as SBX does, drops the subclass without a trace.
-        if self.batches_unused == 0 or _called_by_train():
-            self.batches_unused += 1
-        if self.batches_unused > _MOST_BATCHES_UNUSED + 1:
-            self.batches_unused = 0
-            _refuse()
+        if not self.has_reached_a_loss and _called_by_train():
+            self._batches_unused += 1
+            if self._batches_unused > _MOST_BATCHES_UNUSED:
+                self._batches_unused = 0
+                _refuse()
         return _tracked(batch.rewards, _Ticket(self, batch, update_priorities))
 
 
@@ -79,7 +80,7 @@ class _Ticket:
 
     def _report(self, _gradient: th.Tensor) -> None:
         """Every critic's loss exists before the first is differentiated, so their errors are averaged."""
-        self._adapter.batches_unused = 0
+        self._adapter.has_reached_a_loss = True
         errors, self._errors = self._errors, []
         if errors and self._update_priorities is not None:
             combined = errors[0] if len(errors) == 1 else th.stack(errors).abs().mean(dim=0)

@@ -20,7 +20,17 @@ from sb3_mrm.buffers.pool import (
     spare_rows,
     write_spare,
 )
-from sb3_mrm.buffers.records import BURNED_IN, FLAGS, IDS, LENGTH, TERMINATED, TRUNCATED, WORD, Layout
+from sb3_mrm.buffers.records import (
+    BURNED_IN,
+    CUT_SHORT,
+    FLAGS,
+    IDS,
+    LENGTH,
+    TERMINATED,
+    TRUNCATED,
+    WORD,
+    Layout,
+)
 from sb3_mrm.jit import copy_bytes, entry_kernel, kernel
 from sb3_mrm.rules import Transition
 
@@ -113,8 +123,11 @@ class Windows:
         return list(taken.values()) if self._pool.is_dict else [taken]
 
     def outcomes(self) -> list[tuple[float, bool]]:
-        summaries = map(self.arrays.summaries.item, range(self.count))
-        return [(reward, terminated) for _, _, _, terminated, _, _, reward in summaries]
+        outcomes = []
+        for row in range(self.count):
+            _, _, _, terminated, _, _, reward = self.arrays.summaries.item(row)
+            outcomes.append((reward / self.arrays.closed.item(row, LENGTH), terminated))
+        return outcomes
 
     def held_ids(self) -> np.ndarray:
         """The pool rows that the rings refer to, once per reference."""
@@ -134,7 +147,9 @@ class Windows:
             getattr(self.arrays, name)[...] = state[name]
         now, oldest_open, episode_start = self.arrays.cursors.T
         in_order = (episode_start >= 0) & (episode_start <= oldest_open) & (oldest_open <= now)
-        if not (in_order & (now - oldest_open < self._layout.span)).all():
+        is_written = np.arange(self.arrays.ids.shape[1]) < now[:, None]
+        has_ids = (self.arrays.ids.min(axis=2) >= 0) | ~is_written
+        if not ((in_order & (now - oldest_open < self._layout.span)).all() and has_ids.all()):
             raise ValueError("the open windows are out of order")
 
 
@@ -169,7 +184,7 @@ def _write_record(windows: WindowArrays, layout: Layout, env: int, end: int, fla
 
     summary = windows.summaries[row]
     summary.env, summary.first_id, summary.last_id, summary.reward = env, first_id, last_id, reward
-    summary.terminated, summary.truncated = flags & TERMINATED != 0, flags & TRUNCATED != 0
+    summary.terminated, summary.truncated = flags & TERMINATED != 0, flags & (TRUNCATED | CUT_SHORT) != 0
     summary.interrupted = end == windows.cursors[env, NOW]
     windows.first_ids[row] = first_id
 
@@ -199,7 +214,7 @@ def _begin_cut(windows: WindowArrays) -> int:
 def _cut_open(windows: WindowArrays, layout: Layout) -> int:
     count = _begin_cut(windows)
     for env in range(len(windows.cursors)):
-        count = _cut(windows, layout, env, np.int64(TRUNCATED), count)
+        count = _cut(windows, layout, env, np.int64(CUT_SHORT), count)
     return count
 
 
@@ -216,7 +231,7 @@ def _cut_step(windows: WindowArrays, layout: Layout, pool: PoolArrays, step: Ste
         obs_id = windows.ids[env, (now - 1) % ring, 1]
         if obs_id < 0 or not holds(pool, obs_id, step.observations[env]):
             # A new episode, or a reset that nobody announced: no window may span the jump.
-            count = _cut(windows, layout, env, np.int64(TRUNCATED), count)
+            count = _cut(windows, layout, env, np.int64(CUT_SHORT), count)
             obs_id = write_spare(pool, new_rows, step.observations[env])
             new_rows += 1
         place = now % ring

@@ -38,7 +38,7 @@ def _from_paper(
             needed, given = f"{actions} discrete actions", action_space
         else:
             return BuiltInRule(
-                FunctionLabeller(rule, list(memories)),
+                FunctionLabeller(rule, list(memories), action_space),
                 quotas={label: quota for label, (_, quota) in memories.items()},
                 capacities={label: capacity for label, (capacity, _) in memories.items()},
             )

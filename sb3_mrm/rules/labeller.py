@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from gymnasium import spaces
 
 Label = Hashable
 
@@ -14,7 +15,7 @@ _JSON_SCALAR = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?|true|false|null")
 
 
 class Transition(NamedTuple):
-    """One step of one env, before any ``VecNormalize``.
+    """One step of one env, as the env saw it: before ``VecNormalize`` and SB3's scaling of Box actions.
 
     An n-step window or a sequence appears as one transition: its first step's ``obs`` and ``action``,
     the plain sum of its rewards, and the rest from its last step.
@@ -43,7 +44,7 @@ class Arrivals(Protocol):
         """The windows' first observations: an array per Dict key, or one array."""
 
     def outcomes(self) -> list[tuple[float, bool]]:
-        """Each window's summed reward, and whether it terminated."""
+        """Each window's reward per step, and whether it terminated."""
 
 
 def plain_label(label: Label) -> Label:
@@ -51,6 +52,11 @@ def plain_label(label: Label) -> Label:
     if isinstance(label, np.generic):
         label = label.item()
     return json.loads(label) if isinstance(label, str) and _JSON_SCALAR.fullmatch(label) else label
+
+
+def _outline(state: dict[str, Any]) -> dict[str, Any]:
+    """What a kernel relies on: the names, and each array's shape and dtype."""
+    return {name: isinstance(v, np.ndarray) and (v.shape, v.dtype) for name, v in state.items()}
 
 
 class Labeller:
@@ -65,6 +71,8 @@ class Labeller:
 
     def with_state(self, state: dict[str, Any]) -> "Labeller":
         """An independent labeller that has learned ``state``."""
+        if _outline(state) != _outline(self.state()):
+            raise ValueError("the rule's statistics do not fit the observations")
         labeller = copy.copy(self)
         vars(labeller).update(copy.deepcopy(state))
         return labeller
@@ -73,12 +81,20 @@ class Labeller:
 class FunctionLabeller(Labeller):
     """Calls a function of one :class:`Transition`."""
 
-    def __init__(self, rule: Rule, labels: Sequence[Label]) -> None:
+    def __init__(self, rule: Rule, labels: Sequence[Label], action_space: spaces.Space) -> None:
         self._rule = rule
+        # SB3's algorithms hand a buffer their Box actions scaled to [-1, 1].
+        self._unscaling = None
+        if isinstance(action_space, spaces.Box) and action_space.is_bounded():
+            low, high = action_space.low, action_space.high
+            self._unscaling = (high + low) / 2, (high - low) / 2
         self._position_of = {label: position for position, label in enumerate(labels)}
 
     def label(self, arrivals: Arrivals, positions: np.ndarray) -> None:
         for row, transition in enumerate(arrivals.transitions()):
+            if self._unscaling is not None:
+                centre, reach = self._unscaling
+                transition = transition._replace(action=centre + reach * transition.action)
             try:
                 label = self._rule(transition)
             # Never a ValueError: the Zoo would count it as a pruned trial and hide the fault.

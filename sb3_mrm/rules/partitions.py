@@ -45,7 +45,7 @@ def resolve_partitions(
                 "such as quotas={'crash': 1, 'other': 3}."
             )
         by_label = _by_label("quotas", quotas)
-        defaults = BuiltInRule(FunctionLabeller(function, list(by_label)), by_label)
+        defaults = BuiltInRule(FunctionLabeller(function, list(by_label), action_space), by_label)
 
     labels = tuple(defaults.quotas)
     if capacities is None:
@@ -71,11 +71,15 @@ def ordered_shares(name: str, shares: Any, labels: Sequence[Label]) -> tuple[flo
         by_label = dict(zip(labels, by_label.values(), strict=True))
     if set(by_label) != set(labels):
         hints = "".join(suggestion(label, labels) for label in list(set(by_label) - set(labels))[:1])
-        raise ValueError(f"{name} has the labels {list(by_label)}, but must have {list(labels)}.{hints}")
+        raise ValueError(
+            f"{name} has the labels {list(by_label)}, but must have the rule's: {list(labels)}.{hints} "
+            "Change one of the two; with no rule given, it is 'auto'."
+        )
     total = math.fsum(by_label.values())
     if total == 0:
         raise ValueError(f"{name} are all zero; at least one must be positive.")
-    return tuple(by_label[label] / total for label in labels)
+    # A smaller share would never be drawn, and dividing by it could overflow.
+    return tuple(by_label[label] / total if by_label[label] > 1e-100 * total else 0.0 for label in labels)
 
 
 def _by_label(name: str, shares: Any) -> dict[Label, float]:
@@ -90,7 +94,8 @@ def _by_label(name: str, shares: Any) -> dict[Label, float]:
     }
     if len(by_label) < len(shares):
         raise ValueError(f"{name} names a label twice (3 and '3' are the same label): {list(shares)}.")
-    return by_label
+    are_positions = set(by_label) == set(range(len(by_label)))
+    return dict(sorted(by_label.items())) if are_positions else by_label
 
 
 def _find_function(rule: Any) -> Rule:

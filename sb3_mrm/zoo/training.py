@@ -192,7 +192,7 @@ def _fixed_settings(buffer: Any) -> dict[str, Any]:
     """What a buffer cannot change once it is filled, starting with its class."""
     settings: dict[str, Any] = {"the class": type(buffer).__name__}
     if isinstance(buffer, sb3_mrm.PartitionedReplayBuffer):
-        settings["the rule"] = buffer._rule if isinstance(buffer._rule, str) else "given as a function"
+        settings["the rule"] = buffer.rule if isinstance(buffer.rule, str) else "given as a function"
         settings |= {"labels": set(buffer.labels), "buffer_size": buffer.buffer_size * buffer.n_envs}
         keys = ("capacities", "n_steps", "alpha", "beta_steps", "priority_offset", "bias_correction")
         settings |= {key: getattr(buffer, key) for key in keys}

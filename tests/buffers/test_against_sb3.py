@@ -181,6 +181,8 @@ def test_extend_stores_nothing_when_a_late_row_fails():
         ours.extend(theirs)
     with pytest.raises(TypeError, match="SB3's ReplayBuffer"):
         ours.extend(ours)
+    with pytest.raises(ValueError, match="with the spaces"):
+        ours.extend(ReplayBuffer(9, VECTOR, spaces.Discrete(9)))
     assert_same(snapshot(ours), before)
 
 

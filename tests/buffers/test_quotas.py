@@ -110,3 +110,12 @@ def test_full_corrections_of_both_kinds_give_the_uniform_mean():
     assert ((batch.weights * batch.observations).sum() / batch.weights.sum()).item() == pytest.approx(
         29.5, abs=0.05
     )
+
+
+def test_a_vanishing_quota_counts_as_zero():
+    assert (rows_by_partition(fill(labelled(100, [1, 0, 1e-310]), [1, 2] * 30), 60) == [0, 30, 30]).all()
+
+
+def test_a_list_goes_by_position_whatever_the_order_of_a_mapping():
+    buffer = labelled(10, {1: 1, 0: 3}, capacities=[9, 1])
+    assert (buffer.labels, buffer.quotas, buffer.capacities) == ((0, 1), {0: 0.75, 1: 0.25}, {0: 0.9, 1: 0.1})

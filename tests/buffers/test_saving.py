@@ -74,6 +74,26 @@ def test_a_subclass_keeps_its_class_and_attributes():
     assert (type(loaded), loaded.tag, loaded.alpha) == (Tagged, "mine", 0.6)
 
 
+class Phased(PartitionedReplayBuffer):
+    def __init__(self, *arguments, **keywords):
+        super().__init__(*arguments, rule=self.phase, quotas=[1, 1], **keywords)
+
+    def phase(self, _transition):
+        return int(self.size() >= 3)
+
+
+def test_a_rule_may_refer_to_its_own_buffer():
+    loaded = pickle.loads(pickle.dumps(fill(make(9, Phased), range(2))))
+    assert [stats["stored"] for stats in fill(loaded, range(3)).stats().values()] == [3, 2]
+
+
+def test_copying_and_resetting_leave_numpys_global_stream_alone():
+    buffer = make()
+    np.random.seed(1)
+    copy.deepcopy(buffer).reset()
+    assert np.random.random() == np.random.RandomState(1).random()
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -83,6 +103,9 @@ def test_a_subclass_keeps_its_class_and_attributes():
         (lambda state: state["engine"]["queues"]["records"][0][:, 1].fill(99), "damaged"),
         (lambda state: state["engine"]["queues"]["front"].fill(10**6), "damaged"),
         (lambda state: state["engine"]["queues"]["leaves"][0].fill(np.nan), "damaged"),
+        (lambda state: state["engine"]["windows"]["ids"].fill(-(10**9)), "damaged"),
+        (lambda state: state["engine"]["queues"]["quotas"].fill(np.nan), "damaged"),
+        (lambda state: state["engine"]["labeller"].update(directions=np.ones((1, 40))), "damaged"),
         (lambda state: state["engine"]["windows"]["cursors"][:, 1].fill(0), "damaged"),
     ],
 )

@@ -7,10 +7,12 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
+from pandas import read_csv
 from sb3_contrib import QRDQN, TQC, CrossQ
 from stable_baselines3 import DDPG, DQN, SAC, TD3
 from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.logger import configure
 from stable_baselines3.common.utils import polyak_update
 from stable_baselines3.common.vec_env import VecNormalize
 from torch.nn import functional as F
@@ -233,3 +235,31 @@ def test_the_callback_logs_each_partition(capsys):
     assert "replay_sampled_share/" in capsys.readouterr().out
     with pytest.raises(TypeError, match="replay_buffer_class"):
         build(DQN, buffer=None).learn(1, PartitionStatsCallback())
+
+
+def test_a_rule_sees_the_action_that_the_env_got():
+    class TellsAction(gym.Wrapper):
+        def step(self, action):
+            *outcome, _ = super().step(action)
+            return *outcome, {"action": action}
+
+    seen = []
+    build(SAC, TellsAction(gym.make("Pendulum-v1")), rule=lambda t: seen.append(t) or 0, quotas=[1]).learn(10)
+    np.testing.assert_allclose([t.action for t in seen], [t.info["action"] for t in seen], atol=1e-6)
+
+
+def test_a_train_method_may_look_at_more_batches():
+    class Curious(DQN):
+        def train(self, **keywords):
+            super().train(**keywords)
+            assert all(self.replay_buffer.sample(4).rewards.sum() == 4 for _ in range(9))
+
+    build(Curious, alpha=0.6).learn(40)
+
+
+def test_odd_labels_keep_sb3s_csv_log_readable(tmp_path):
+    model = build(DQN, rule=lambda t: (t.action, '"'), quotas={(0, '"'): 1, (1, '"'): 1})
+    model.set_logger(configure(str(tmp_path), ["csv"]))
+    model.learn(100, PartitionStatsCallback(), log_interval=1)
+    log = read_csv(tmp_path / "progress.csv")
+    assert (log.filter(like="replay_arrivals").sum(axis=1) == log["time/total_timesteps"] - 1).all()

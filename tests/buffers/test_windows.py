@@ -59,3 +59,11 @@ def test_the_rule_sees_a_window_as_one_transition_that_it_may_keep():
             transition,
             Transition(np.float32([obs]), 0, reward, np.float32([next_obs]), terminated, truncated, info),
         )
+
+
+def test_a_window_that_the_buffer_cuts_is_no_death_even_when_timeouts_are():
+    buffer = make(rule="uniform", n_steps=3, gamma=0.5, handle_timeout_termination=False)
+    add(buffer, 0)
+    assert not buffer.draw(2).dones.any()
+    add(buffer, 50, timeout=True)
+    assert buffer.transitions("all").dones[:, 0].tolist() == [0, 1]

@@ -133,3 +133,10 @@ def test_a_rule_by_its_import_path():
     buffer = make(rule="tests.rules.test_built_in.went_left", quotas={"left": 1, "right": 1})
     add(buffer, 7)
     assert steps(buffer.transitions("left")) == [7]
+
+
+def test_outcome_does_not_take_a_shortened_window_for_a_rare_reward():
+    buffer = make(500, rule="outcome", n_steps=3, gamma=0.99)
+    for step in range(400):
+        add(buffer, step, reward=-0.1, timeout=step % 100 == 99)
+    assert buffer.stats()["other"]["stored"] == 400
