@@ -88,16 +88,16 @@ def gather(
 
     if layout.is_sequence:
         steps = np.arange(layout.stride)[:, None]
-        returns, dones, discounts = folded.reshape(3, layout.stride, rows)
+        by_step = folded.reshape(3, layout.stride, rows)
         return SequenceBatch(
             _convert_dict(observations, ..., convert) if engine.pool.is_dict else convert(observations),
             convert(actions.reshape(layout.action_count, rows, actions.shape[1])),
             convert(work.rewards.copy()),
             convert(records[work.slots, layout.state_at :].view(np.float32)),
             convert(work.flags & BURNED_IN != 0),
-            convert(returns),
-            convert(dones),
-            convert(discounts),
+            convert(by_step[0]),
+            convert(by_step[1]),
+            convert(by_step[2]),
             convert(steps < work.lengths),
             convert(np.minimum(steps + layout.n_steps, work.lengths)),
             convert(weights),

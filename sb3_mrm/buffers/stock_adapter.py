@@ -117,7 +117,7 @@ class TrackedTensor(th.Tensor):
         with th._C.DisableTorchFunctionSubclass():
             return self.detach()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._plain())
 
     def __format__(self, specification: str) -> str:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch as th
 from gymnasium import Env, spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
@@ -137,7 +138,7 @@ def test_closed_windows_equal_sb3s_n_step_buffer(n_steps, n_envs, normalise, mon
     rows = [row_of[tuple(obs)] for obs in batch.observations.tolist()]
     assert set(rows) >= set(range((41 - n_steps) * n_envs))
     for mine, other in zip(batch, expected, strict=False):
-        np.testing.assert_allclose(mine.numpy(), other[rows].numpy(), atol=1e-6, strict=True)
+        th.testing.assert_close(mine, other[rows], rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["box", "discrete", "dict"])
