@@ -61,7 +61,9 @@ def main() -> None:
             returns.append(results[key])
         error = np.std(returns, ddof=1) / np.sqrt(len(returns))
         each = ", ".join(f"{value:.0f}" for value in returns)
-        print(f"| {env_id} | {PUBLISHED[env_id]} | {np.mean(returns):.0f} ± {error:.0f} | {each} |", flush=True)
+        print(
+            f"| {env_id} | {PUBLISHED[env_id]} | {np.mean(returns):.0f} ± {error:.0f} | {each} |", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -10,7 +10,9 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any
+from unittest import mock
 
 WARM_UP_STEPS = 1536  # past `learning_starts`, so that SBX and torch.compile have compiled everything
 PAPER = {
@@ -45,15 +47,32 @@ SETTINGS: dict[str, tuple[dict[str, Any], int]] = {
 }
 
 
-def contenders() -> dict[str, Callable[..., Any]]:
+def sbx_dqn(policy: str, env: str, **kwargs: Any) -> Any:
+    """SBX's DQN with the others' network. By itself it always builds two layers, of 256 units by default."""
+    import flax.linen as nn
     import sbx
+
+    widths = kwargs.get("policy_kwargs", {}).get("net_arch", [64, 64])
+
+    class QNetwork(sbx.dqn.policies.QNetwork):
+        @nn.compact
+        def __call__(self, values: Any) -> Any:
+            for width in widths:
+                values = self.activation_fn(nn.Dense(width)(values))
+            return nn.Dense(self.n_actions)(values)
+
+    with mock.patch("sbx.dqn.policies.QNetwork", QNetwork):
+        return sbx.DQN(policy, env, **kwargs)
+
+
+def contenders() -> dict[str, Callable[..., Any]]:
     import stable_baselines3
 
     import sb3_mrm
 
     return {
         "SB3": stable_baselines3.DQN,
-        "SBX": sbx.DQN,
+        "SBX": sbx_dqn,
         "DQN": sb3_mrm.DQN,
         "QMixDQN": sb3_mrm.QMixDQN,
         "DQN, compiled": partial(sb3_mrm.DQN, compile=True),
@@ -81,7 +100,7 @@ def matrix_product_rate() -> float:
 
     rows, widths = ZOO["batch_size"], [4, 256, 256, 2]
     products = []
-    for layer, (n_in, n_out) in enumerate(zip(widths, widths[1:], strict=False)):  # noqa: RUF007
+    for layer, (n_in, n_out) in enumerate(pairwise(widths)):
         inputs, weight, gradient = th.randn(rows, n_in), th.randn(n_out, n_in), th.randn(rows, n_out)
         products += [(inputs, weight.T), (inputs, weight.T), (gradient.T, inputs)]  # online, target, backward
         products += [(gradient, weight)] if layer > 0 else []

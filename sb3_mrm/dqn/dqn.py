@@ -21,6 +21,7 @@ from sb3_mrm.dqn.loop import Lesson, TrainingLoop
 from sb3_mrm.dqn.networks import Observation, glorot_init
 from sb3_mrm.dqn.settings import Interval, as_interval, check_choice
 from sb3_mrm.dqn.targets import LOSSES, greedy_values, td_loss, td_targets
+from sb3_mrm.dqn.update import Updater
 
 FORMAT_VERSION = 1
 
@@ -147,7 +148,7 @@ class DQN(TrainingLoop):
         check_choice("compile", self.compile, (False, True))
         for name in ("buffer_size", "batch_size", "n_steps"):
             setattr(self, name, whole_number(name, getattr(self, name), 1))
-        self.learning_starts = whole_number("learning_starts", self.learning_starts, 0)
+        self.learning_starts = int(real_number("learning_starts", self.learning_starts, 0))
         self.gradient_steps = whole_number("gradient_steps", self.gradient_steps, -1)
         for name in ("gamma", "tau", "exploration_initial_eps", "exploration_final_eps"):
             setattr(self, name, real_number(name, getattr(self, name), 0, 1))
@@ -189,6 +190,7 @@ class DQN(TrainingLoop):
                 optimize_memory_usage=self.optimize_memory_usage,
                 **kwargs,
             )
+        self._updater = Updater(self._loss, self.compile, self.device)
         self._bind_networks()
 
     def _choose_buffer(self) -> tuple[type[ReplayBuffer], dict[str, Any]]:
@@ -209,8 +211,8 @@ class DQN(TrainingLoop):
         # Subclasses that choose actions their own way, such as by masking, must be asked.
         self._acts_through_predict = (
             type(self).predict is not DQN.predict
-            or type(self.policy).predict is not DQNPolicy.predict
-            or type(self.policy)._predict is not DQNPolicy._predict
+            or getattr(type(self.policy), "predict", None) is not DQNPolicy.predict
+            or getattr(type(self.policy), "_predict", None) is not DQNPolicy._predict
             or getattr(type(self.q_net), "_predict", None) is not QNetwork._predict
         )
 
@@ -275,7 +277,7 @@ class DQN(TrainingLoop):
             online_q = self._online(next_observations)
         return td_targets(rewards, dones, discounts, greedy_values(target_q, online_q))
 
-    def _loss(  # type: ignore[override]
+    def _loss(
         self, observations: Any, actions: th.Tensor, weights: th.Tensor | None, targets: th.Tensor
     ) -> tuple[th.Tensor, th.Tensor | None]:
         values = self._online(observations).gather(1, actions)

@@ -78,8 +78,6 @@ class GruQNetwork(BaseModel):
         differences: bool,
         scale_inputs: bool,
         skip_connection: bool,
-        dueling: bool,
-        layer_norm: bool,
     ) -> None:
         super().__init__(
             observation_space,
@@ -89,7 +87,7 @@ class GruQNetwork(BaseModel):
         )
         self.n_actions = int(action_space.n)
         self.previous_action, self.differences = previous_action, differences
-        self.skip_connection, self.dueling = skip_connection, dueling
+        self.skip_connection = skip_connection
         self.state_sizes = [n_gru_layers * gru_hidden_size, self.n_actions, features_dim * differences]
 
         n_inputs = features_dim * (1 + differences)
@@ -98,15 +96,8 @@ class GruQNetwork(BaseModel):
         self.encoder = nn.Sequential(*create_mlp(n_inputs, 0, encoder_arch, activation_fn))
         n_encoded = [n_inputs, *encoder_arch][-1]
         self.gru = nn.GRU(n_encoded, gru_hidden_size, n_gru_layers)
-        self.head = nn.Sequential(
-            *create_mlp(
-                gru_hidden_size + n_encoded * skip_connection,
-                self.n_actions + dueling,
-                net_arch,
-                activation_fn,
-                post_linear_modules=[nn.LayerNorm] * layer_norm,
-            )
-        )
+        n_outputs = gru_hidden_size + n_encoded * skip_connection
+        self.head = nn.Sequential(*create_mlp(n_outputs, self.n_actions, net_arch, activation_fn))
 
     def forward(self, observations: PyTorchObs, actions: th.Tensor | None, states: th.Tensor) -> Unrolled:
         """Run over ``T`` steps.
@@ -133,9 +124,6 @@ class GruQNetwork(BaseModel):
         hidden = hidden.reshape(n, self.gru.num_layers, -1).transpose(0, 1).contiguous()
         outputs, hidden = self.gru(encoded, hidden)
         q_values = self.head(th.cat([outputs, encoded], -1) if self.skip_connection else outputs)
-        if self.dueling:
-            value, advantages = q_values.split_with_sizes([1, self.n_actions], -1)
-            q_values = advantages + (value - advantages.mean(-1, keepdim=True))
         return Unrolled(q_values, hidden, inputs)
 
     def next_states(self, unrolled: Unrolled, actions: th.Tensor) -> th.Tensor:

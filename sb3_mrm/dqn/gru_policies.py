@@ -21,6 +21,8 @@ Explore = Callable[[np.ndarray], np.ndarray]
 class MlpGruPolicy(DQNPolicy):
     """Online and target Q-networks with a GRU. It also takes the keywords of SB3's ``DQNPolicy``.
 
+    Unless ``optimizer_class`` is given, the optimiser is AdamW with a weight decay of 0.3.
+
     :param net_arch: widths of the dense layers after the GRU
     :param encoder_arch: widths of the dense layers before the GRU
     :param gru_hidden_size: units in each GRU layer
@@ -30,8 +32,6 @@ class MlpGruPolicy(DQNPolicy):
         this policy, and off for the two whose features may be learned
     :param scale_inputs: standardise features and differences by running statistics; default as above
     :param skip_connection: let the layers after the GRU also see the GRU's input
-    :param dueling: compute Q-values as a state value plus centred advantages
-    :param layer_norm: normalise the dense layers after the GRU
     """
 
     q_net: GruQNetwork  # type: ignore[assignment]
@@ -52,20 +52,19 @@ class MlpGruPolicy(DQNPolicy):
         differences: bool | None = None,
         scale_inputs: bool | None = None,
         skip_connection: bool = True,
-        dueling: bool = True,
-        layer_norm: bool = True,
         **kwargs: Any,
     ) -> None:
         is_flat = kwargs.setdefault("features_extractor_class", self.default_extractor) is FlattenExtractor
         if is_flat and isinstance(observation_space, spaces.Dict):
             raise ValueError("Dict observations need MultiInputGruPolicy")
+        if "optimizer_class" not in kwargs:
+            kwargs["optimizer_class"] = th.optim.AdamW
+            kwargs["optimizer_kwargs"] = {"weight_decay": 0.3, **(kwargs.get("optimizer_kwargs") or {})}
         switches = {
             "previous_action": previous_action,
             "differences": is_flat if differences is None else differences,
             "scale_inputs": is_flat if scale_inputs is None else scale_inputs,
             "skip_connection": skip_connection,
-            "dueling": dueling,
-            "layer_norm": layer_norm,
         }
         for name, value in switches.items():
             check_choice(name, value, (False, True))
@@ -121,8 +120,8 @@ class MlpGruPolicy(DQNPolicy):
         """Return each env's action, its next state and the network's unscaled inputs."""
         if self.q_net.training:
             self.set_training_mode(False)
-        device = self.q_net.gru.weight_hh_l0.device
-        with th.no_grad():
+        device = self.q_net.gru.all_weights[0][0].device
+        with th.inference_mode():
             sequence = map_observations(lambda part: part[None], observations)
             unrolled = self.q_net(sequence, None, th.as_tensor(states, device=device))
             actions = unrolled.q_values.cpu().numpy()[0].argmax(1)

@@ -9,7 +9,12 @@ import numpy as np
 import torch as th
 from stable_baselines3 import DQN as StockDQN
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ProgressBarCallback
+from stable_baselines3.common.callbacks import (
+    BaseCallback,
+    CallbackList,
+    ConvertCallback,
+    ProgressBarCallback,
+)
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv
@@ -39,7 +44,7 @@ class TrainingLoop(StockDQN):
     the loss (``_loss``) and how it copies networks (``_sync_networks``).
     """
 
-    compile: bool
+    _updater: Updater
     _total_episodes: int | None = None
 
     def learn(
@@ -108,15 +113,17 @@ class TrainingLoop(StockDQN):
         by_episode = train_freq.unit is TrainFrequencyUnit.EPISODE
         num_collected_steps = num_collected_episodes = 0
         continue_training = True
+        has_callback = type(callback) is not ConvertCallback or callback.callback is not None
         callback.on_rollout_start()
         while (num_collected_episodes if by_episode else num_collected_steps) < train_freq.frequency:
             actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
             new_obs, rewards, dones, infos = step(actions)
             self.num_timesteps += env.num_envs
             num_collected_steps += 1
-            callback.update_locals(locals())
-            # Even the step that a callback stops at is stored, so that training can resume from it.
-            continue_training = bool(callback.on_step())
+            if has_callback:
+                callback.update_locals(locals())
+                # Even the step that a callback stops at is stored, so that training can resume from it.
+                continue_training = bool(callback.on_step())
 
             self._update_info_buffer(infos, dones)
             self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)  # type: ignore[arg-type]
@@ -145,7 +152,9 @@ class TrainingLoop(StockDQN):
         total_loss = 0.0
         for lesson in self._lessons(gradient_steps, batch_size):
             self._online.set_training_mode(True)
-            loss, td_errors = self._updater.step(lesson.arguments, optimizer, self.max_grad_norm)
+            loss, td_errors = self._updater.step(
+                lesson.arguments, self._online.parameters, optimizer, self.max_grad_norm
+            )
             total_loss += loss
             if prioritized:
                 buffer.update_priorities(lesson.handles, td_errors)  # type: ignore[union-attr]
@@ -190,7 +199,6 @@ class TrainingLoop(StockDQN):
     def _bind_networks(self) -> None:
         """Look at the networks afresh, since users may change their structure between calls to learn()."""
         self._online, self._target = QFunction(self.q_net), QFunction(self.q_net_target)
-        self._updater = Updater(self._loss, self._online.parameters, self.compile)
 
     def _on_env_reset(self) -> None:
         replay.close_windows(self.replay_buffer)
@@ -207,7 +215,9 @@ class TrainingLoop(StockDQN):
         if self._vec_normalize_env is not None or True in dones.tolist():
             super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
         else:  # nothing to unnormalise or replace, so nothing to copy
-            replay_buffer.add(self._last_obs, new_obs, buffer_action, reward, dones, infos)  # type: ignore[arg-type]
+            replay.add_mid_episode(
+                replay_buffer, self._last_obs, new_obs, buffer_action, reward, dones, infos
+            )
             self._last_original_obs, self._last_obs = self._last_obs, new_obs
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:

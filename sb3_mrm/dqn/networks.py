@@ -16,6 +16,7 @@ Observation = np.ndarray | dict[str, np.ndarray]
 
 # Multiplications per call up to which NumPy's lower overhead wins, and its BLAS starts no threads.
 _NUMPY_LIMIT = 200_000
+_ZERO = np.zeros((), np.float32)
 
 
 class QFunction:
@@ -28,7 +29,7 @@ class QFunction:
 
     def __init__(self, network: QNetwork) -> None:
         self.network = network
-        self.parameters = list(network.parameters())
+        self.parameters: list[th.Tensor] = list(network.parameters())
         self.device = network.device
         self.is_plain = _is_plain(network)
         self._layers = list(zip(self.parameters[::2], self.parameters[1::2], strict=False))
@@ -56,18 +57,17 @@ class QFunction:
             self.set_training_mode(False)
             with th.no_grad():
                 return self(obs_as_tensor(observations, self.device)).cpu().numpy()
-        addresses = [parameter.data_ptr() for parameter in self.parameters]
+        addresses = list(map(th.Tensor.data_ptr, self.parameters))
         if addresses != self._addresses:  # the arrays are views, so only new storage outdates them
             self._addresses = addresses
             self._arrays = [(w.detach().numpy().T, b.detach().numpy()[None]) for w, b in self._layers]
         values = np.asarray(observations, np.float32).reshape(len(observations), -1)
-        for weight, bias in self._arrays[:-1]:
-            values = np.maximum(values.dot(weight) + bias, _ZERO)
-        weight, bias = self._arrays[-1]
-        return values.dot(weight) + bias
-
-
-_ZERO = np.zeros((), np.float32)
+        for index, (weight, bias) in enumerate(self._arrays):
+            if index:
+                np.maximum(values, _ZERO, out=values)
+            values = values.dot(weight)
+            values += bias
+        return values
 
 
 def _is_plain(network: QNetwork) -> bool:

@@ -10,6 +10,7 @@ import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import obs_as_tensor
 
@@ -21,7 +22,7 @@ from sb3_mrm.dqn.gru_network import GruQNetwork, map_observations
 from sb3_mrm.dqn.gru_policies import CnnGruPolicy, MlpGruPolicy, MultiInputGruPolicy
 from sb3_mrm.dqn.loop import Lesson
 from sb3_mrm.dqn.networks import Observation
-from sb3_mrm.dqn.settings import Interval
+from sb3_mrm.dqn.settings import Interval, check_choice
 from sb3_mrm.dqn.targets import greedy_values, sequence_priorities, td_loss, td_targets
 
 _STEPS_PER_SCALER_UPDATE = 32
@@ -45,6 +46,7 @@ class RecurrentDDQN(DQN):
     :param policy: ``"MlpGruPolicy"``, ``"CnnGruPolicy"`` or ``"MultiInputGruPolicy"``
     :param sequence_length: steps of each sequence that enter the loss
     :param burn_in: steps before those, at most as many, that only refresh the stored state
+    :param scale_rewards: divide rewards by the spread of the returns seen, so that Q-values stay small
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -60,23 +62,30 @@ class RecurrentDDQN(DQN):
         self,
         policy: str | type[MlpGruPolicy],
         env: GymEnv | str,
-        learning_rate: float | Schedule = 1e-3,
+        learning_rate: float | Schedule = 4e-3,
         buffer_size: int = 100_000,
-        learning_starts: int = 500,
-        batch_size: int = 32,
+        learning_starts: int = 256,
+        batch_size: int = 64,
         *,
-        sequence_length: int = 8,
-        burn_in: int = 4,
-        n_steps: int = 5,
+        sequence_length: int = 4,
+        burn_in: int = 2,
+        scale_rewards: bool = True,
+        gamma: float = 0.99,
+        n_steps: int = 8,
         train_freq: Interval = 16,
-        gradient_steps: int = 2,
-        target_update_interval: Interval = 128,
+        gradient_steps: int = 3,
+        target_update_interval: Interval = 32,
+        exploration_final_eps: float = 0.15,
         double_q: bool = True,
+        loss: str = "mse",
         **kwargs: Any,
     ) -> None:
         self.sequence_length = sequence_length
         self.burn_in = burn_in
-        self._last_states = self._next_states = np.zeros(0, np.float32)
+        self.scale_rewards = scale_rewards
+        self._return_moments = RunningMeanStd()
+        self._largest_reward = 0.0
+        self._last_states = self._next_states = self._returns = np.zeros(0, np.float32)
         self._unseen_inputs: list[th.Tensor] = []
         super().__init__(
             policy,
@@ -85,13 +94,24 @@ class RecurrentDDQN(DQN):
             buffer_size,
             learning_starts,
             batch_size,
+            gamma=gamma,
             n_steps=n_steps,
             train_freq=train_freq,
             gradient_steps=gradient_steps,
             target_update_interval=target_update_interval,
+            exploration_final_eps=exploration_final_eps,
             double_q=double_q,
+            loss=loss,
             **kwargs,
         )
+
+    @property
+    def reward_scale(self) -> float:
+        """What rewards are divided by; multiply Q-values by it to get the task's units."""
+        if not (self.scale_rewards and self._largest_reward):
+            return 1.0
+        # The floor keeps a first rare reward from being blown up.
+        return max(float(self._return_moments.var) ** 0.5, self._largest_reward)
 
     def predict(
         self,
@@ -106,6 +126,7 @@ class RecurrentDDQN(DQN):
 
     def _check_settings(self) -> None:
         super()._check_settings()
+        check_choice("scale_rewards", self.scale_rewards, (False, True))
         self.sequence_length = whole_number("sequence_length", self.sequence_length, 1)
         self.burn_in = whole_number(
             "burn_in (at most sequence_length)", self.burn_in, 0, self.sequence_length
@@ -136,6 +157,7 @@ class RecurrentDDQN(DQN):
     def _on_env_reset(self) -> None:
         super()._on_env_reset()
         self._last_states = np.zeros((self.n_envs, self.policy.state_size), np.float32)
+        self._returns = np.zeros(self.n_envs)
 
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
@@ -168,6 +190,11 @@ class RecurrentDDQN(DQN):
         super()._store_transition(with_states, buffer_action, new_obs, reward, dones, infos)
         self._last_states = self._next_states
         self._last_states[dones.astype(bool)] = 0
+        if self.scale_rewards:
+            self._returns = self.gamma * self._returns + reward
+            self._return_moments.update(self._returns)
+            self._largest_reward = max(self._largest_reward, float(abs(reward).max()))
+            self._returns[dones.astype(bool)] = 0
 
     def _lessons(self, gradient_steps: int, batch_size: int) -> Iterator[Lesson]:
         buffer = self.replay_buffer
@@ -180,7 +207,8 @@ class RecurrentDDQN(DQN):
             )
             with th.no_grad():
                 target_q = self._unroll(self.q_net_target, sequences)
-            outcomes = (batch.rewards, batch.dones, batch.discounts, batch.next_steps, batch.mask)
+            rewards = batch.rewards / self.reward_scale
+            outcomes = (rewards, batch.dones, batch.discounts, batch.next_steps, batch.mask)
             fields = (tuple(sequences), target_q, *outcomes, batch.weights.T)
             for arguments in replay.split(fields, batches, axis=1):
                 yield Lesson(arguments, batch.handles)
@@ -188,7 +216,7 @@ class RecurrentDDQN(DQN):
     def _unroll(
         self, network: GruQNetwork, sequences: _Sequences, learning_steps: int | None = None
     ) -> th.Tensor:
-        """Return the Q-values of all steps after the burn-in, with gradients for the first ``learning_steps``."""
+        """Return the Q-values after the burn-in. Only the first ``learning_steps`` carry gradients."""
         observations, actions, states, burned_in = sequences
 
         def run(start: int, stop: int, states: th.Tensor) -> Any:

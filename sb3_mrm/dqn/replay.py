@@ -49,21 +49,17 @@ def pass_on(kwargs: dict[str, Any], **settings: Any) -> dict[str, Any]:
         if kwargs.get(name, value) != value:
             raise ValueError(
                 f"replay_buffer_kwargs has {name}={kwargs[name]!r} but the algorithm has {name}={value!r}: "
-                f"remove it from replay_buffer_kwargs, as the algorithm passes its own on"
+                "remove it from replay_buffer_kwargs, as the algorithm passes its own on"
             )
     return {**kwargs, **settings}
 
 
 def check_replacement(current: Any, loaded: Any, gamma: float) -> None:
     """Refuse a loaded buffer that would train on other targets or shapes than the model's own."""
-    defaults: dict[str, Any] = {"observation_space": None, "action_space": None, "n_envs": None}
-    defaults |= {"sequence_length": None, "n_steps": 1}
-    if getattr(current, "sequence_length", None):
-        defaults |= {"burn_in": None, "state_size": None}
-    pairs = {
-        name: [getattr(each, name, default) for each in (current, loaded)]
-        for name, default in defaults.items()
-    }
+    names = ["obs_shape", "action_space", "n_envs", "sequence_length"]
+    names += ["burn_in", "state_size"] if getattr(current, "sequence_length", None) else []
+    pairs = {name: [getattr(each, name, None) for each in (current, loaded)] for name in names}
+    pairs["n_steps"] = [getattr(each, "n_steps", 1) for each in (current, loaded)]
     if getattr(loaded, "gamma", None) is not None:
         pairs["gamma"] = [gamma, loaded.gamma]
     for name, (wanted, found) in pairs.items():
@@ -81,6 +77,26 @@ def close_windows(buffer: ReplayBuffer | None) -> None:
     elif isinstance(buffer, NStepReplayBuffer) and buffer.size() > 0:
         last = buffer.pos - 1
         buffer.timeouts[last, buffer.dones[last] == 0] = 1
+
+
+def add_mid_episode(
+    buffer: ReplayBuffer, obs: Any, next_obs: Any, actions: Any, rewards: Any, dones: Any, infos: Any
+) -> None:
+    """Add a step that ended no episode. SB3's plain buffer is spared its copy of every argument."""
+    if not _is_stock(buffer) or obs.ndim == 1:
+        return buffer.add(obs, next_obs, actions, rewards, dones, infos)
+    row = buffer.pos
+    buffer.observations[row], buffer.next_observations[row] = obs, next_obs
+    buffer.actions[row, :, 0], buffer.rewards[row] = actions, rewards
+    buffer.dones[row] = buffer.timeouts[row] = 0.0
+    buffer.pos = (row + 1) % buffer.buffer_size
+    buffer.full |= buffer.pos == 0
+
+
+def _is_stock(buffer: ReplayBuffer) -> bool:
+    """Tell whether this is SB3's plain buffer, with the usual layout and no method replaced."""
+    replaced = "add" in vars(buffer) or "sample" in vars(buffer)
+    return type(buffer) is ReplayBuffer and not (buffer.optimize_memory_usage or replaced)
 
 
 def is_prioritized(buffer: ReplayBuffer | None) -> bool:
@@ -122,8 +138,7 @@ def draw(
     if isinstance(buffer, PartitionedReplayBuffer):
         batch = buffer.draw(batch_size, env, batches=batches)
         return batch, batch.weights if buffer.weighted else None, batch.handles
-    is_stock = type(buffer) is ReplayBuffer and "sample" not in vars(buffer)
-    if is_stock and env is None and not buffer.optimize_memory_usage and buffer.size() > 0:
+    if _is_stock(buffer) and env is None and buffer.size() > 0:
         return _sample_uniformly(buffer, batch_size * batches), None, None
     return buffer.sample(batch_size * batches, env), None, None
 
@@ -133,17 +148,15 @@ def _sample_uniformly(buffer: ReplayBuffer, n: int) -> ReplayBufferSamples:
     rows = (np.random.random(n) * (buffer.size() * buffer.n_envs)).astype(np.intp)
     shape = (-1, *buffer.observations.shape[2:])
     column = rows[:, None]
+    terminated = buffer.dones.take(column) > buffer.timeouts.take(column)
     arrays = (
         buffer.observations.reshape(shape).take(rows, 0),
         buffer.actions.take(column),
         buffer.next_observations.reshape(shape).take(rows, 0),
-        buffer.dones.take(column) > buffer.timeouts.take(column),
+        terminated.astype(np.float32),
         buffer.rewards.take(column),
     )
-    observations, actions, next_observations, terminated, rewards = arrays
-    tensors = map(
-        th.from_numpy, (observations, actions, next_observations, terminated.astype(np.float32), rewards)
-    )
+    tensors = map(th.from_numpy, arrays)
     if buffer.device.type != "cpu":
         return ReplayBufferSamples(*(tensor.to(buffer.device) for tensor in tensors))
     return ReplayBufferSamples(*tensors)

@@ -20,6 +20,6 @@ def as_interval(name: str, value: Any) -> int | tuple[int, str]:
         return whole_number(name, value, 1)
     if len(value) != 2:
         raise ValueError(f"{name} must be a number of steps or a pair such as (5, 'episode'), not {value!r}")
-    unit = getattr(value[1], "value", value[1])  # SB3 keeps the unit of `train_freq` as an enum
+    unit: Any = getattr(value[1], "value", value[1])  # SB3 keeps the unit of `train_freq` as an enum
     check_choice(f"The unit of {name}", unit, ("step", "episode"))
     return whole_number(name, value[0], 1), unit

@@ -1,10 +1,15 @@
 """Temporal-difference targets and losses, as pure functions of tensors."""
 
+from collections.abc import Callable
+
 import torch as th
 
 LOSSES = ("huber", "mse")
 # The kernels behind `torch.nn.functional`, whose argument checks cost more than a small batch's loss.
-_LOSS_KERNELS = {"huber": th._C._nn.smooth_l1_loss, "mse": th._C._nn.mse_loss}  # type: ignore[attr-defined]
+_LOSS_KERNELS: dict[str, Callable[..., th.Tensor]] = {
+    "huber": th._C._nn.smooth_l1_loss,
+    "mse": th._C._nn.mse_loss,
+}
 _NO_REDUCTION, _MEAN = 0, 1
 
 

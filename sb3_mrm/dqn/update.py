@@ -21,30 +21,28 @@ class Updater:
     """Takes gradient steps on a loss function.
 
     :param loss_function: maps a batch to the loss and the TD errors, if any are wanted
-    :param parameters: the network's parameters; frozen and unused ones are left alone
     :param compile: whether to run the loss, the backward pass and the norm through ``torch.compile``
+    :param device: where the network is
     """
 
-    def __init__(self, loss_function: LossFunction, parameters: Sequence[th.Tensor], compile: bool) -> None:
-        self.parameters = parameters
-        self.loss_function = loss_function
-        self.compile = compile
-        self._differentiate: Callable[..., Any] = _differentiate
-        if compile:
-            mode = "reduce-overhead" if parameters[0].is_cuda else None
-            compiled = th.compile(_differentiate, mode=mode, dynamic=False, isolate_recompiles=True)
-            self._differentiate = th._dynamo.config.patch(trace_autograd_ops=True, allow_rnn=True)(compiled)
+    def __init__(self, loss_function: LossFunction, compile: bool, device: th.device) -> None:
+        self._loss_function = loss_function
+        self._differentiate = _compile(_differentiate, device) if compile else _differentiate
 
     def step(
-        self, batch: tuple[Any, ...], optimizer: th.optim.Optimizer, max_grad_norm: float
+        self,
+        batch: tuple[Any, ...],
+        parameters: list[th.Tensor],
+        optimizer: th.optim.Optimizer,
+        max_grad_norm: float,
     ) -> tuple[float, th.Tensor | None]:
-        """Update the parameters, and return the loss and TD errors from before the update."""
+        """Update the parameters, except frozen and unused ones, and return the loss and the TD errors."""
         trainable = []
-        for parameter in self.parameters:
+        for parameter in parameters:
             parameter.grad = None
             if parameter.requires_grad:
                 trainable.append(parameter)
-        loss, td_errors, gradients, squared_norm = self._differentiate(self.loss_function, batch, trainable)
+        loss, td_errors, gradients, squared_norm = self._differentiate(self._loss_function, batch, trainable)
         scale = max_grad_norm / (math.sqrt(squared_norm.item()) + 1e-6)
         for parameter, gradient in zip(trainable, gradients, strict=True):
             if gradient is not None:
@@ -55,13 +53,22 @@ class Updater:
         return loss.item(), td_errors
 
 
+def _compile(function: Callable[..., Any], device: th.device) -> Callable[..., Any]:
+    if th.__version__ < "2.13":
+        raise ValueError(f"compile=True needs PyTorch 2.13, not {th.__version__}: upgrade or leave it out")
+    options = {"triton.cudagraphs": device.type == "cuda", "size_asserts": False, "alignment_asserts": False}
+    # Isolated, or the ninth differently shaped model in a process would silently run uncompiled.
+    compiled = th.compile(function, dynamic=False, options=options, isolate_recompiles=True)  # type: ignore[call-overload]
+    return th._dynamo.config.patch(trace_autograd_ops=True, allow_rnn=True)(compiled)
+
+
 def _differentiate(
     loss_function: LossFunction, batch: tuple[Any, ...], parameters: list[th.Tensor]
 ) -> tuple[th.Tensor, th.Tensor | None, Gradients, th.Tensor]:
     loss, td_errors = loss_function(*batch)
     if th.compiler.is_compiling():
         gradients = th.autograd.grad(loss, parameters, allow_unused=True)
-        squared_norm = sum(gradient.square().sum() for gradient in gradients if gradient is not None)
+        squared_norm = th.stack([each.square().sum() for each in gradients if each is not None]).sum()
     else:
         gradients = _engine_run_backward(
             (loss,), (_ONE.to(loss.device),), False, False, tuple(parameters), True, accumulate_grad=False
@@ -72,9 +79,9 @@ def _differentiate(
 
 
 def _step_fused_adam(optimizer: th.optim.Optimizer) -> bool:
-    """Take the step of a stock Adam on the CPU in one kernel; return False, untouched, for anything else."""
+    """Take the step of a stock Adam or AdamW on the CPU in one kernel; for anything else, return False."""
     if (
-        type(optimizer) is not th.optim.Adam
+        type(optimizer) not in (th.optim.Adam, th.optim.AdamW)
         or len(optimizer.param_groups) != 1
         or optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
@@ -82,7 +89,7 @@ def _step_fused_adam(optimizer: th.optim.Optimizer) -> bool:
     ):
         return False
     group = optimizer.param_groups[0]
-    if group["amsgrad"] or group["decoupled_weight_decay"]:
+    if group["amsgrad"]:
         return False
     parameters, gradients, means, variances, steps = [], [], [], [], []
     for parameter in group["params"]:
@@ -95,9 +102,10 @@ def _step_fused_adam(optimizer: th.optim.Optimizer) -> bool:
             means.append(state["exp_avg"])
             variances.append(state["exp_avg_sq"])
             steps.append(state["step"])
+    kernel = th._fused_adamw_ if group["decoupled_weight_decay"] else th._fused_adam_
     with th.no_grad():
         th._foreach_add_(steps, _ONE, alpha=1.0)
-        th._fused_adam_(
+        kernel(
             parameters,
             gradients,
             means,

@@ -151,7 +151,7 @@ def test_n_steps_and_gamma_reach_the_buffer(tmp_path):
     [
         (RecurrentDDQN, {"n_steps": 1}, "sequence_length"),
         (DQN, {"n_steps": 2}, "n_steps"),
-        (DQN, {"env": Counter()}, "space"),
+        (DQN, {"env": Counter()}, "obs_shape"),
     ],
 )
 def test_a_buffer_that_does_not_fit_is_refused(saver, saved, cause, tmp_path):

@@ -42,10 +42,16 @@ def test_a_greedy_run_stores_logs_and_shows_callbacks_what_sb3s_does(n_envs, nor
     runs = []
     for algorithm in (sb3.DQN, DQN):
         env = make_vec_env("CartPole-v1", n_envs, env_kwargs={"max_episode_steps": 9})
-        model = build(algorithm, VecNormalize(env) if normalize else env, gradient_steps=0, **GREEDY)
+        model = build(
+            algorithm, VecNormalize(env) if normalize else env, gradient_steps=0, buffer_size=50, **GREEDY
+        )
         watch = Watch(read)
         model.learn(120, watch, log_interval=None)
-        stored = {name: value for name, value in vars(model.replay_buffer).items() if hasattr(value, "ndim")}
+        stored = {
+            name: value
+            for name, value in vars(model.replay_buffer).items()
+            if isinstance(value, (np.ndarray, int))
+        }
         runs.append((watch.seen, stored, model._episode_num, dict(model.logger.name_to_value)))
     for (*stock, stock_names), (*ours, our_names) in zip(runs[0][0], runs[1][0], strict=True):
         np.testing.assert_equal(ours, stock)

@@ -19,14 +19,15 @@ PAPER = {
     "encoder_arch": [4],
     "gru_hidden_size": 4,
     "net_arch": [128, 128, 128],
-    **dict.fromkeys(["previous_action", "differences", "scale_inputs"], False),
-    **dict.fromkeys(["skip_connection", "dueling", "layer_norm"], False),
+    **dict.fromkeys(["previous_action", "differences", "scale_inputs", "skip_connection"], False),
 }
 
 
 def frozen(env, steps=0, **kwargs):
     """A model that has acted for at most 31 steps, so that not even its input scaling has changed."""
-    model = build(RecurrentDDQN, env, **SHAPE | {"gradient_steps": 0, "train_freq": 1} | kwargs)
+    model = build(
+        RecurrentDDQN, env, **SHAPE | {"gradient_steps": 0, "train_freq": 1, "scale_rewards": False} | kwargs
+    )
     return model.learn(steps) if steps else model
 
 
@@ -93,7 +94,7 @@ def test_training_agrees_with_acting_and_with_a_loop_over_whole_episodes(kwargs,
 
 @pytest.mark.parametrize(("double_q", "next_value"), [(True, 2), (False, 7)])
 def test_the_online_network_chooses_the_action_to_bootstrap_from(double_q, next_value):
-    model = frozen(Counter(100), 20, loss="mse", double_q=double_q, policy_kwargs={"dueling": False})
+    model = frozen(Counter(100), 20, loss="mse", double_q=double_q)
     for network, values in [(model.q_net, [0, 1e-4, 0]), (model.q_net_target, [7, 2, 5])]:
         network.head[-1].weight.data[:] = 0
         network.head[-1].bias.data[:] = th.tensor(values)
@@ -230,6 +231,16 @@ def test_the_scaler_keeps_the_statistics_of_everything_seen():
     model = frozen(Counter(4), 64, target_update_interval=64)
     for network in (model.q_net, model.q_net_target):  # episode, step, and their differences
         assert network.scaler.running_mean.tolist() == [7.5, 1.5, 0, 0.75]
+
+
+def test_rewards_are_divided_by_the_spread_of_the_returns_or_the_largest_reward():
+    assert frozen(Counter(1), 5, scale_rewards=True).reward_scale == 1
+    model = frozen(Counter(10), 30, scale_rewards=True, gamma=1.0)
+    assert model.reward_scale == pytest.approx(np.std(range(1, 11)), rel=1e-3)
+    batch = model.replay_buffer.draw_sequences(8)
+    scaled, divided = learn_from(model, batch), batch._replace(rewards=batch.rewards / model.reward_scale)
+    model.scale_rewards = False
+    th.testing.assert_close(scaled, learn_from(model, divided))
 
 
 @pytest.mark.filterwarnings("ignore:.*(infinity|unwrapped|render modes)")

@@ -64,7 +64,7 @@ def train_alike(*models, steps=12):
         {"policy_kwargs": {"net_arch": []}},
         {"policy_kwargs": {"activation_fn": nn.Tanh}},
         {"policy_kwargs": {"optimizer_class": th.optim.RMSprop}},
-        {"policy_kwargs": {"optimizer_class": th.optim.AdamW}},
+        {"policy_kwargs": {"optimizer_class": th.optim.AdamW, "optimizer_kwargs": {"weight_decay": 0.5}}},
         {"policy_kwargs": {"optimizer_kwargs": {"amsgrad": True}}},
         {"policy_kwargs": {"optimizer_kwargs": {"weight_decay": 0.1, "betas": (0.5, 0.9), "eps": 1e-3}}},
         {
@@ -92,8 +92,9 @@ def test_compiled_updates_equal_sb3s(device):
     stock, ours, _ = twins(device, ours={"compile": True}, policy_kwargs={"net_arch": []}, max_grad_norm=0.1)
     th._dynamo.utils.counters.clear()
     train_alike(stock, ours, steps=3)
-    assert th._dynamo.utils.counters["stats"]["unique_graphs"] == 1
     assert_same_weights(ours.policy, stock.policy, **CLOSE)
+    ours.learn(0).train(1, 64)
+    assert th._dynamo.utils.counters["stats"]["unique_graphs"] == 1
 
 
 def test_updates_follow_changes_made_between_them():
