@@ -157,7 +157,7 @@ class RecurrentDDQN(DQN):
     def _on_env_reset(self) -> None:
         super()._on_env_reset()
         self._last_states = np.zeros((self.n_envs, self.policy.state_size), np.float32)
-        self._returns = np.zeros(self.n_envs)
+        self._returns = np.zeros(self.n_envs, np.float32)
 
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1

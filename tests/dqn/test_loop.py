@@ -59,6 +59,20 @@ def test_a_greedy_run_stores_logs_and_shows_callbacks_what_sb3s_does(n_envs, nor
     np.testing.assert_equal(runs[1][1:], runs[0][1:])
 
 
+def test_a_whole_run_equals_sb3s_given_the_same_random_numbers():
+    models = []
+    for algorithm in (sb3.DQN, DQN):
+        schedule = {"train_freq": 16, "gradient_steps": 8, "target_update_interval": 60}
+        model = build(
+            algorithm, "MountainCar-v0", learning_rate=lambda left: 1e-3 * left, **schedule, **GREEDY
+        )
+        buffer, rng = model.replay_buffer, np.random.default_rng(0)
+        buffer.sample = lambda n, env, b=buffer, r=rng: b._get_samples((r.random(n) * b.size()).astype(int))
+        models.append(model.learn(320))
+    np.testing.assert_equal(*(model.replay_buffer.actions for model in models))
+    assert_same_weights(*(model.policy for model in models), rtol=1e-3, atol=1e-4)
+
+
 def test_steps_are_safe_from_envs_that_reuse_their_objects():
     class Thrifty(Counter):
         def __init__(self):
