@@ -1,6 +1,6 @@
 """Returns of our DQN at the RL Zoo's tuned settings, beside the published returns of SB3's.
 
-Run with ``python -m benchmarks.dqn_returns``; it takes about 35 minutes on one core. Finished runs are
+Run with ``python -m benchmarks.dqn_returns``; it takes about 45 minutes on one core. Finished runs are
 kept in the ``--results`` file, so an interrupted benchmark resumes.
 """
 
