@@ -19,13 +19,12 @@ from stable_baselines3.common.save_util import load_from_pkl, save_to_pkl
 from benchmarks.contenders import SB3, SPACES, by_first_entry, ours
 from benchmarks.timing import print_table
 
+# Unequal capacities, so that rows outlive their neighbours and share fewer observations.
 BUFFERS = {
     "SB3": SB3,
     "one partition": lambda *arguments: ours(*arguments, rule="uniform"),
     "3 partitions": lambda *arguments: ours(*arguments, **by_first_entry(3), capacities=[1, 3, 20]),
-    "12 partitions": lambda *arguments: ours(
-        *arguments, **by_first_entry(12), capacities=range_of_shares(12)
-    ),
+    "12 partitions": lambda *arguments: ours(*arguments, **by_first_entry(12), capacities=[*range(1, 13)]),
 }
 FIRST_CALLS = """
 import time, numpy as np
@@ -39,17 +38,14 @@ print(time.perf_counter() - start)
 """
 
 
-def range_of_shares(count: int) -> list[int]:
-    """Unequal capacities, so that rows outlive their neighbours and share fewer observations."""
-    return [2**rank for rank in range(count)]
-
-
 def measure(name: str, space_name: str, size: int) -> list[float]:
     """Resident megabytes of a buffer that has turned over once; seconds to save it and to load it."""
     space = SPACES[space_name]
     BUFFERS[name](10, space).buffer.sample(1)  # Loads the code, which is not the buffer's memory.
     before = psutil.Process().memory_info().rss
     filled = BUFFERS[name](size, space, 1 if size < 10**6 else 64)
+    while not filled.buffer.full:
+        filled.add()
     for _ in range(filled.buffer.buffer_size):
         filled.add()
     buffer = filled.buffer

@@ -4,6 +4,7 @@ algo: dqn
 conf: none
 steps: 320000
 seeds: 3
+metric: successes
 eval_episodes: 50
 window: 100
 references: {blind baseline: 116}
