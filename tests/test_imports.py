@@ -22,7 +22,8 @@ def test_imports_run_one_way(layer):
 
 
 def test_the_envs_and_the_command_load_without_pytorch():
-    script = "import sys, gymnasium, sb3_mrm.cli; gymnasium.make('sb3_mrm/Catch-v0'); print('torch' in sys.modules)"
+    script = "import sys, gymnasium, sb3_mrm.cli; gymnasium.make('sb3_mrm/Catch-v0')"
+    script += "; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
 
 
