@@ -45,6 +45,7 @@ def test_masked_envs_are_gymnasiums_without_the_velocities(name, kept, expert, s
         masked_obs, *masked_outcome, info = masked.step(action)
         assert (masked_obs.tolist(), masked_outcome) == (obs[kept].tolist(), outcome)
         done = any(outcome[1:])
+        info.pop("TimeLimit.truncated", None)  # The Zoo, once imported, makes Gymnasium add it.
         assert info == ({"is_success": skilled} if done else {})
 
 
