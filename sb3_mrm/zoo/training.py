@@ -171,10 +171,10 @@ class TrainingManager(BlockManager):
         place = Place("--trial-id")
         if not (self.storage and self.study_name):
             raise place.error("pass --storage and --study-name too.")
-        if not self.storage.endswith(".log"):
-            open_database(self.storage)  # names the cause if it cannot
+        # Opening a database names the cause if it cannot be reached, and puts our driver in the URL.
+        storage = self.storage if self.storage.endswith(".log") else open_database(self.storage).url
         try:
-            params = self.load_trial(self.storage, self.study_name, number, convert=False)
+            params = self.load_trial(storage, self.study_name, number, convert=False)
         except (KeyError, IndexError) as error:
             raise place.error(f"found no trial {number} in a search named {self.study_name!r}.") from error
         labels = [name.removeprefix("quota/") for name in params if name.startswith("quota/")]
