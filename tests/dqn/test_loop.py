@@ -59,16 +59,32 @@ def test_a_greedy_run_stores_logs_and_shows_callbacks_what_sb3s_does(n_envs, nor
     np.testing.assert_equal(runs[1][1:], runs[0][1:])
 
 
+class SB3WithOurDice(sb3.DQN):
+    """SB3's DQN, using NumPy's random numbers in the order that ours does."""
+
+    def _setup_model(self):
+        super()._setup_model()
+        buffer = self.replay_buffer
+        buffer.sample = lambda n, env: buffer._get_samples((np.random.random(n) * buffer.size()).astype(int))
+
+    def _sample_action(self, learning_starts, action_noise, n_envs):
+        if self.num_timesteps < learning_starts or np.random.random() < self.exploration_rate:
+            actions = (np.random.random(1) * self.action_space.n).astype(int)
+        else:
+            actions = self.predict(self._last_obs, deterministic=True)[0]
+        return actions, actions
+
+
 def test_a_whole_run_equals_sb3s_given_the_same_random_numbers():
-    models = []
-    for algorithm in (sb3.DQN, DQN):
-        schedule = {"train_freq": 16, "gradient_steps": 8, "target_update_interval": 60}
-        model = build(
-            algorithm, "MountainCar-v0", learning_rate=lambda left: 1e-3 * left, **schedule, **GREEDY
-        )
-        buffer, rng = model.replay_buffer, np.random.default_rng(0)
-        buffer.sample = lambda n, env, b=buffer, r=rng: b._get_samples((r.random(n) * b.size()).astype(int))
-        models.append(model.learn(320))
+    settings = {
+        "train_freq": 16,
+        "gradient_steps": 8,
+        "target_update_interval": 60,
+        "learning_starts": 20,
+        "exploration_fraction": 0.8,
+        "learning_rate": lambda left: 1e-3 * left,
+    }
+    models = [build(each, "MountainCar-v0", **settings).learn(320) for each in (SB3WithOurDice, DQN)]
     np.testing.assert_equal(*(model.replay_buffer.actions for model in models))
     assert_same_weights(*(model.policy for model in models), rtol=1e-3, atol=1e-4)
 
