@@ -250,8 +250,7 @@ class DQN(TrainingLoop):
         for batches in replay.plan_draws(buffer, gradient_steps, batch_size):
             batch, weights, handles = replay.draw(buffer, batch_size, batches, self._vec_normalize_env)
             discounts = self.gamma if getattr(batch, "discounts", None) is None else batch.discounts
-            with th.no_grad():
-                target_q = self._target(batch.next_observations)
+            target_q = self._target.detached(batch.next_observations)
             shared = (batch.observations, batch.actions.long(), weights)
             if self.double_q:
                 fields = (*shared, batch.rewards, batch.dones, discounts, batch.next_observations, target_q)
@@ -273,9 +272,12 @@ class DQN(TrainingLoop):
         target_q: th.Tensor,
     ) -> th.Tensor:
         self._online.set_training_mode(False)
-        with th.no_grad():
-            online_q = self._online(next_observations)
+        online_q = self._online.detached(next_observations)
         return td_targets(rewards, dones, discounts, greedy_values(target_q, online_q))
+
+    def _fixed_loss(self) -> str | None:
+        is_ours = getattr(self._loss, "__func__", None) is DQN._loss
+        return self.loss if is_ours and self._online.is_plain else None
 
     def _loss(
         self, observations: Any, actions: th.Tensor, weights: th.Tensor | None, targets: th.Tensor

@@ -149,19 +149,19 @@ class TrainingLoop(StockDQN):
         if isinstance(buffer, PartitionedReplayBuffer):
             buffer.set_progress(1 - self._current_progress_remaining)
         prioritized = replay.is_prioritized(buffer)
-        total_loss = 0.0
+        total_loss: Any = 0.0
         for lesson in self._lessons(gradient_steps, batch_size):
             self._online.set_training_mode(True)
             loss, td_errors = self._updater.step(
-                lesson.arguments, self._online.parameters, optimizer, self.max_grad_norm
+                lesson.arguments, self._online.parameters, optimizer, self.max_grad_norm, self._fixed_loss()
             )
-            total_loss += loss
+            total_loss += loss.item() if loss.is_cpu else loss  # reading it would wait for the device
             if prioritized:
                 buffer.update_priorities(lesson.handles, td_errors)  # type: ignore[union-attr]
         self._online.set_training_mode(False)
         self._n_updates += gradient_steps
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        self.logger.record("train/loss", total_loss / max(gradient_steps, 1))
+        self.logger.record("train/loss", float(total_loss) / max(gradient_steps, 1))
 
     @abstractmethod
     def _lessons(self, gradient_steps: int, batch_size: int) -> Iterator[Lesson]:
@@ -170,6 +170,10 @@ class TrainingLoop(StockDQN):
     @abstractmethod
     def _loss(self, *arguments: Any) -> tuple[th.Tensor, th.Tensor | None]:
         """Return a lesson's loss and, if the buffer has priorities, one TD error for each of its rows."""
+
+    def _fixed_loss(self) -> str | None:
+        """Name the loss if it is known to launch the same kernels on every batch, so a GPU can replay it."""
+        return None
 
     def _setup_learn(
         self,

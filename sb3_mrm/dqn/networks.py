@@ -12,6 +12,8 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 
+from sb3_mrm.dqn.cuda_graphs import CudaGraphs
+
 Observation = np.ndarray | dict[str, np.ndarray]
 
 # Multiplications per call up to which NumPy's lower overhead wins, and its BLAS starts no threads.
@@ -35,6 +37,7 @@ class QFunction:
         self._layers = list(zip(self.parameters[::2], self.parameters[1::2], strict=False))
         on_numpy = self.is_plain and self.device.type == "cpu"
         self._numpy_rows = _NUMPY_LIMIT // sum(map(th.numel, self.parameters)) if on_numpy else 0
+        self._graphs = CudaGraphs() if self.is_plain and self.device.type == "cuda" else None
         self._addresses: list[int] = []
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
 
@@ -46,6 +49,13 @@ class QFunction:
             values = nn.functional.linear(values, weight, bias).relu_()
         return nn.functional.linear(values, *self._layers[-1])
 
+    def detached(self, observations: PyTorchObs) -> th.Tensor:
+        """Return the Q-values without gradients."""
+        with th.no_grad():
+            if self._graphs is None:
+                return self(observations)
+            return self._graphs.call(self, [observations], self.parameters).clone()
+
     def set_training_mode(self, mode: bool) -> None:
         """Switch dropout and batch normalisation, if the network can have any."""
         if not self.is_plain and self.network.training != mode:
@@ -55,8 +65,7 @@ class QFunction:
         """Return the Q-values of a batch of observations, in evaluation mode."""
         if not self._numpy_rows or len(observations) > self._numpy_rows:
             self.set_training_mode(False)
-            with th.no_grad():
-                return self(obs_as_tensor(observations, self.device)).cpu().numpy()
+            return self.detached(obs_as_tensor(observations, self.device)).cpu().numpy()
         addresses = list(map(th.Tensor.data_ptr, self.parameters))
         if addresses != self._addresses:  # the arrays are views, so only new storage outdates them
             self._addresses = addresses

@@ -9,7 +9,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-_IMMUTABLE = (bool, int, float, str, np.number, np.bool_)
+_IMMUTABLE = (type(None), bool, int, float, str, np.number, np.bool_)
 
 
 def step_function(env: VecEnv) -> Callable[[np.ndarray], VecEnvStepReturn]:

@@ -5,11 +5,13 @@ autograd engine and the fused Adam kernel directly. The optimiser object still h
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch as th
 from torch.autograd.graph import _engine_run_backward
+
+from sb3_mrm.dqn.cuda_graphs import CudaGraphs
 
 LossFunction = Callable[..., tuple[th.Tensor, th.Tensor | None]]
 Gradients = Sequence[th.Tensor | None]
@@ -28,6 +30,7 @@ class Updater:
     def __init__(self, loss_function: LossFunction, compile: bool, device: th.device) -> None:
         self._loss_function = loss_function
         self._differentiate = _compile(_differentiate, device) if compile else _differentiate
+        self._graphs = CudaGraphs() if device.type == "cuda" and not compile else None
 
     def step(
         self,
@@ -35,22 +38,49 @@ class Updater:
         parameters: list[th.Tensor],
         optimizer: th.optim.Optimizer,
         max_grad_norm: float,
-    ) -> tuple[float, th.Tensor | None]:
-        """Update the parameters, except frozen and unused ones, and return the loss and the TD errors."""
+        fixed_loss: Hashable = None,
+    ) -> tuple[th.Tensor, th.Tensor | None]:
+        """Update the parameters, except frozen and unused ones, and return the loss and the TD errors.
+
+        :param fixed_loss: names the loss function's settings, if it always launches the same kernels
+        """
         trainable = []
         for parameter in parameters:
             parameter.grad = None
             if parameter.requires_grad:
                 trainable.append(parameter)
-        loss, td_errors, gradients, squared_norm = self._differentiate(self._loss_function, batch, trainable)
-        scale = max_grad_norm / (math.sqrt(squared_norm.item()) + 1e-6)
+
+        def compute(*batch: Any) -> tuple[th.Tensor, th.Tensor | None, Gradients]:
+            loss, td_errors, gradients, squared_norm = self._differentiate(
+                self._loss_function, batch, trainable, max_grad_norm < math.inf
+            )
+            if squared_norm is not None:
+                gradients = _clipped(gradients, squared_norm, max_grad_norm)
+            return loss, td_errors, gradients
+
+        if self._graphs and fixed_loss and not any(each._backward_hooks for each in trainable):
+            loss, td_errors, gradients = self._graphs.call(
+                compute, batch, parameters, (fixed_loss, max_grad_norm)
+            )
+        else:
+            loss, td_errors, gradients = compute(*batch)
         for parameter, gradient in zip(trainable, gradients, strict=True):
             if gradient is not None:
-                # Not in place: autograd may hand two parameters the same tensor.
-                parameter.grad = (gradient * scale if scale < 1 else gradient).contiguous()
+                parameter.grad = gradient.contiguous()
         if not _step_fused_adam(optimizer):
             optimizer.step()
-        return loss.item(), td_errors
+        return loss, td_errors
+
+
+def _clipped(gradients: Gradients, squared_norm: th.Tensor, max_norm: float) -> Gradients:
+    scale: Any
+    if not squared_norm.is_cpu:  # reading the norm would wait for the device
+        scale = (max_norm / (squared_norm.sqrt() + 1e-6)).clamp_(max=1.0)
+    elif not (scale := max_norm / (math.sqrt(squared_norm.item()) + 1e-6)) < 1:
+        return gradients
+    # Not in place: autograd may hand two parameters the same tensor.
+    scaled = iter(th._foreach_mul([each for each in gradients if each is not None], scale))
+    return [None if each is None else next(scaled) for each in gradients]
 
 
 def _compile(function: Callable[..., Any], device: th.device) -> Callable[..., Any]:
@@ -63,23 +93,27 @@ def _compile(function: Callable[..., Any], device: th.device) -> Callable[..., A
 
 
 def _differentiate(
-    loss_function: LossFunction, batch: tuple[Any, ...], parameters: list[th.Tensor]
-) -> tuple[th.Tensor, th.Tensor | None, Gradients, th.Tensor]:
+    loss_function: LossFunction, batch: tuple[Any, ...], parameters: list[th.Tensor], with_norm: bool
+) -> tuple[th.Tensor, th.Tensor | None, Gradients, th.Tensor | None]:
     loss, td_errors = loss_function(*batch)
+    squared_norm = None
     if th.compiler.is_compiling():
         gradients = th.autograd.grad(loss, parameters, allow_unused=True)
-        squared_norm = th.stack([each.square().sum() for each in gradients if each is not None]).sum()
+        if with_norm:
+            squared_norm = th.stack([each.square().sum() for each in gradients if each is not None]).sum()
     else:
+        one = _ONE if loss.is_cpu else th.ones_like(loss)
         gradients = _engine_run_backward(
-            (loss,), (_ONE.to(loss.device),), False, False, tuple(parameters), True, accumulate_grad=False
+            (loss,), (one,), False, False, tuple(parameters), True, accumulate_grad=False
         )
-        flat = th._C._nn.flatten_dense_tensors([gradient for gradient in gradients if gradient is not None])
-        squared_norm = flat.dot(flat)
+        if with_norm:
+            flat = th._C._nn.flatten_dense_tensors([each for each in gradients if each is not None])
+            squared_norm = flat.dot(flat)
     return loss.detach(), td_errors, gradients, squared_norm
 
 
 def _step_fused_adam(optimizer: th.optim.Optimizer) -> bool:
-    """Take the step of a stock Adam or AdamW on the CPU in one kernel; for anything else, return False."""
+    """Take the step of a stock Adam or AdamW in one kernel; for anything else, return False."""
     if (
         type(optimizer) not in (th.optim.Adam, th.optim.AdamW)
         or len(optimizer.param_groups) != 1
@@ -95,8 +129,10 @@ def _step_fused_adam(optimizer: th.optim.Optimizer) -> bool:
     for parameter in group["params"]:
         if (gradient := parameter.grad) is not None:
             state = optimizer.state[parameter]  # empty until the optimiser has taken a step itself
-            if not (state and parameter.is_cpu and parameter.is_contiguous()):
+            if not (state and (parameter.is_cpu or parameter.is_cuda) and parameter.is_contiguous()):
                 return False
+            if parameter.is_cuda and state["step"].is_cpu:  # the kernel reads it on the device
+                state["step"] = state["step"].to(parameter.device)
             parameters.append(parameter)
             gradients.append(gradient)
             means.append(state["exp_avg"])
@@ -104,7 +140,10 @@ def _step_fused_adam(optimizer: th.optim.Optimizer) -> bool:
             steps.append(state["step"])
     kernel = th._fused_adamw_ if group["decoupled_weight_decay"] else th._fused_adam_
     with th.no_grad():
-        th._foreach_add_(steps, _ONE, alpha=1.0)
+        if steps[0].is_cpu:
+            th._foreach_add_(steps, _ONE, alpha=1.0)  # a plain 1 would be made a tensor for each
+        else:
+            th._foreach_add_(steps, 1)
         kernel(
             parameters,
             gradients,

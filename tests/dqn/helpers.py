@@ -10,6 +10,7 @@ from torch import nn
 from sb3_mrm import DQN, QMixDQN, RecurrentDDQN
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not th.cuda.is_available(), reason="no GPU"))]
+th.backends.cudnn.allow_tf32 = False  # or a GRU on a GPU keeps only three digits
 ALGORITHMS = [DQN, QMixDQN, RecurrentDDQN]
 
 

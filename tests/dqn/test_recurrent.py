@@ -36,6 +36,7 @@ def learn_from(model, batch):
     model.replay_buffer.draw_sequences = lambda *_, **__: batch
     (lesson,) = model._lessons(1, len(batch.states))
     del model.replay_buffer.draw_sequences
+    model.q_net.train()  # cuDNN differentiates a GRU in no other mode
     loss, priorities = model._loss(*lesson.arguments)
     return loss, th.autograd.grad(loss, list(model.q_net.parameters())), priorities
 

@@ -83,10 +83,11 @@ def test_updates_equal_sb3s(kwargs, device):
     assert (weights_of(ours.q_net) - before).abs().max() > 1e-3
     assert_same_weights(ours.policy, stock.policy, **CLOSE)
     states = [model.policy.optimizer.state_dict()["state"] for model in (ours, stock)]
-    th.testing.assert_close(*states, **CLOSE)
+    th.testing.assert_close(*states, **CLOSE, check_device=False)
     assert ours.logger.name_to_value == pytest.approx(stock.logger.name_to_value, rel=1e-4)
 
 
+@pytest.mark.skipif(th.__version__ < "2.13", reason="compile=True needs PyTorch 2.13")
 @pytest.mark.parametrize("device", DEVICES)
 def test_compiled_updates_equal_sb3s(device):
     stock, ours, _ = twins(device, ours={"compile": True}, policy_kwargs={"net_arch": []}, max_grad_norm=0.1)
@@ -97,9 +98,10 @@ def test_compiled_updates_equal_sb3s(device):
     assert th._dynamo.utils.counters["stats"]["unique_graphs"] == 1
 
 
-def test_updates_follow_changes_made_between_them():
-    stock, ours, _ = twins()
-    donor = build(sb3.DQN, seed=5).learn(40)
+@pytest.mark.parametrize("device", DEVICES)
+def test_updates_follow_changes_made_between_them(device):
+    stock, ours, _ = twins(device)
+    donor = build(sb3.DQN, seed=5, device=device).learn(40)
     changes = [
         lambda model: model.set_parameters(copy.deepcopy(donor.get_parameters())),
         lambda model: model.q_net.load_from_vector(donor.q_net_target.parameters_to_vector()),
@@ -112,8 +114,26 @@ def test_updates_follow_changes_made_between_them():
             change(model)
         train_alike(stock, ours, steps=2)
         assert_same_weights(ours.policy, stock.policy, **CLOSE)
-        expected = stock.q_net(th.as_tensor(observations)).detach().numpy()
+        expected = stock.q_net(th.as_tensor(observations, device=device)).numpy(force=True)
         np.testing.assert_allclose(ours._online.evaluate(observations), expected, **CLOSE)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_hook_on_a_parameter_sees_every_step(device):
+    model, calls = build(DQN, device=device).learn(20), []
+    model.q_net.q_net[0].weight.register_hook(lambda _: calls.append("step"))
+    model.train(5, 8)
+    assert len(calls) == 5
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_any_number_of_batch_sizes_gives_the_networks_values(device):
+    network = build(DQN, device=device).q_net
+    function = QFunction(network)
+    batches = [th.randn(rows, 4, device=device) for rows in [*range(1, 12), 1, 1]]
+    values = [function.detached(batch) for batch in batches]
+    th.testing.assert_close(values, [network(batch) for batch in batches], **CLOSE)
+    th.testing.assert_close(copy.deepcopy(function).detached(batches[0]), values[0], **CLOSE)
 
 
 def test_hooks_are_called():
@@ -134,8 +154,9 @@ def test_plain_networks_skip_the_modules_and_agree_with_them(rows):
     np.testing.assert_allclose(function.evaluate(observations), expected, **CLOSE)
 
 
-def test_double_q_with_squared_error_equals_a_plain_loop():
-    reference, ours, rows = twins(ours={"double_q": True, "loss": "mse"}, max_grad_norm=1e9)
+@pytest.mark.parametrize("device", DEVICES)
+def test_double_q_with_squared_error_equals_a_plain_loop(device):
+    reference, ours, rows = twins(device, ours={"double_q": True, "loss": "mse"}, max_grad_norm=np.inf)
     for model in (reference, ours):
         model.q_net_target.load_state_dict(build(DQN, seed=9).q_net.state_dict())
     ours.train(10, 64)
