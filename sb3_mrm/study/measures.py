@@ -22,6 +22,7 @@ METRICS = {
     "seconds": ("Seconds of training, without evaluations", -1),
 }
 CURVE_POINTS = 200
+OWN_PREFIX = "study/"
 
 
 def measure(record: Record, plan: Plan, arm: Arm) -> dict[str, float]:
@@ -62,7 +63,13 @@ def measure(record: Record, plan: Plan, arm: Arm) -> dict[str, float]:
         "episodes": len(returns),
         "seconds": record["seconds"],
     }
-    return {key: float(value) for key, value in row.items()}
+    return {key: float(value) for key, value in row.items()} | own_figures(record)
+
+
+def own_figures(record: Record) -> dict[str, float]:
+    """What callbacks last logged under ``study/``."""
+    logged = (pair for checkpoint in record["checkpoints"] for pair in checkpoint["logged"].items())
+    return {key: value for key, value in logged if key.startswith(OWN_PREFIX)}
 
 
 def curve_grid(plan: Plan) -> np.ndarray:

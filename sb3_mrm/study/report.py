@@ -39,7 +39,7 @@ def write_outputs(folder: StudyFolder) -> None:
     _write_or_remove(out / "agent.gif", gif)
 
     verdict, problems = tables.verdict(results), results.caveats()
-    overview = tables.overview(results, [*tables.RESULTS, plan.metric])
+    overview = tables.overview(results, [*tables.RESULTS, plan.metric, *results.own_figures()])
     partitions = [tables.partitions(one) for one in results.arms if one.partitions]
     detailed = dict.fromkeys([plan.metric, "successes", "final_return"])
     template = jinja2.Template(

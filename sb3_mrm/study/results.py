@@ -8,7 +8,7 @@ import numpy as np
 
 from sb3_mrm.study.engines import RunError
 from sb3_mrm.study.folder import StudyFolder
-from sb3_mrm.study.measures import curves, draws, measure, reports_success
+from sb3_mrm.study.measures import OWN_PREFIX, curves, draws, measure, reports_success
 from sb3_mrm.study.plan import Arm
 
 
@@ -62,9 +62,15 @@ class Results:
             lines.append(f"These runs were made with {'; '.join(mixed)}. A new folder would not mix them.")
         return lines
 
+    def own_figures(self) -> list[str]:
+        """The names of the figures that any run's callbacks logged."""
+        return sorted(
+            {key for one in self.arms for row in one.rows for key in row if key.startswith(OWN_PREFIX)}
+        )
+
     def scores(self, metric: str) -> dict[str, np.ndarray]:
         """Each arm's values of a metric, leaving out the runs and arms for which it is not defined."""
-        every = {one.arm.name: np.array([row[metric] for row in one.rows]) for one in self.arms}
+        every = {one.arm.name: np.array([row.get(metric, np.nan) for row in one.rows]) for one in self.arms}
         return {
             name: values[np.isfinite(values)] for name, values in every.items() if np.isfinite(values).any()
         }

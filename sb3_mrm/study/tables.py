@@ -119,4 +119,5 @@ def runs_csv(results: Results) -> str:
         for one in results.arms
         for row in one.rows
     ]
-    return as_csv(list(rows[0]) if rows else ["arm", "seed"], (row.values() for row in rows))
+    header = list(dict.fromkeys(["arm", "seed", *(key for row in rows for key in row)]))
+    return as_csv(header, (map(row.get, header) for row in rows))
