@@ -6,9 +6,17 @@ from gymnasium.envs.registration import WrapperSpec, register
 
 from sb3_mrm.envs.ball_avoider import BallAvoider, BallAvoiderRelative, blind_policy
 from sb3_mrm.envs.catch import Catch
-from sb3_mrm.envs.wrappers import MaskVelocity, ReportSuccess
+from sb3_mrm.envs.wrappers import MaskVelocity, ReportSuccess, ScaleObservation
 
-__all__ = ["BallAvoider", "BallAvoiderRelative", "Catch", "MaskVelocity", "ReportSuccess", "blind_policy"]
+__all__ = [
+    "BallAvoider",
+    "BallAvoiderRelative",
+    "Catch",
+    "MaskVelocity",
+    "ReportSuccess",
+    "ScaleObservation",
+    "blind_policy",
+]
 
 
 def _register(

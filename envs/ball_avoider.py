@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_mrm.envs.game import BLUE, RED, Game, refuse_unknown_options, whole_number
+from sb3_mrm.checks import whole_number
+from sb3_mrm.envs.game import BLUE, RED, Game, checked_action, refuse_unknown_options
 
 EAST, WEST, SOUTH, NORTH = range(4)
 DIRECTIONS = ("east", "west", "south", "north")
@@ -87,8 +88,7 @@ class BallAvoider(Game):
         return self._observe(), {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        if not 0 <= action < 4:
-            raise ValueError(f"The action must be 0, 1, 2 or 3 (east, west, south, north), not {action!r}")
+        action = checked_action(action, DIRECTIONS)
         edge, max_x, max_y, nearest = self._limits  # ``nearest``: the squared distance a hit must beat
         vx, vy = self._velocities[action]
         x, y = self.player[0] + vx, self.player[1] + vy

@@ -7,7 +7,8 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 
-from sb3_mrm.envs.game import BLUE, RED, Game, refuse_unknown_options, whole_number
+from sb3_mrm.checks import whole_number
+from sb3_mrm.envs.game import BLUE, RED, Game, checked_action, refuse_unknown_options
 
 
 class Catch(Game):
@@ -69,8 +70,7 @@ class Catch(Game):
         return self._observe(), {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        if not 0 <= action < 3:
-            raise ValueError(f"The action must be 0, 1 or 2 (left, stay, right), not {action!r}")
+        action = checked_action(action, ("left", "stay", "right"))
         if self.fruit_row == self.rows - 1:
             raise ResetNeeded("The fruit has landed: call reset() before the next step")
         moved = self.basket + (-1, 0, 1)[action]

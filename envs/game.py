@@ -1,7 +1,8 @@
 """What Ball Avoider and Catch share: checks of their settings, and rendering."""
 
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -15,15 +16,16 @@ BLUE = (38, 110, 214)
 RED = (222, 62, 52)
 
 
-def whole_number(name: str, value: Any, low: int, high: int) -> int:
-    """Return ``value`` as an int, or refuse it unless it is a whole number from ``low`` to ``high``."""
+def checked_action(action: Any, names: Sequence[str]) -> int:
+    """Return the action as a position in ``names``."""
     try:
-        number = float(value)  # also takes "1e3", which YAML reads as text
-    except (TypeError, ValueError, OverflowError):
-        number = float("nan")
-    if isinstance(value, bool | np.bool_) or not number.is_integer() or not low <= number <= high:
-        raise ValueError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
-    return int(number)
+        if 0 <= (position := operator.index(action)) < len(names):
+            return position
+    except TypeError:
+        pass
+    raise ValueError(
+        f"The action must be an integer from 0 to {len(names) - 1} ({', '.join(names)}), not {action!r}"
+    )
 
 
 def refuse_unknown_options(options: dict[str, Any], known: Collection[str] = ()) -> None:

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
-from sb3_mrm.envs.game import whole_number
+from sb3_mrm.checks import real_number, whole_number
 
 
 class MaskVelocity(gym.ObservationWrapper, RecordConstructorArgs):
@@ -36,6 +36,30 @@ class MaskVelocity(gym.ObservationWrapper, RecordConstructorArgs):
 
     def observation(self, observation: np.ndarray) -> np.ndarray:
         return np.asarray(observation).take(self._kept, axis=-1)
+
+
+class ScaleObservation(gym.ObservationWrapper, RecordConstructorArgs):
+    """Measure each entry of a Box observation from the middle of its bounds, in fixed units.
+
+    :param env: an env with a flat, bounded Box observation space
+    :param units: what the entries are divided by; a shorter list repeats
+    """
+
+    def __init__(self, env: gym.Env, units: Sequence[float]) -> None:
+        RecordConstructorArgs.__init__(self, units=units)
+        gym.ObservationWrapper.__init__(self, env)
+        space = env.observation_space
+        if not (isinstance(space, gym.spaces.Box) and len(space.shape) == 1 and space.is_bounded()):
+            raise ValueError(f"ScaleObservation needs a flat Box observation space with bounds, not {space}")
+        if np.ndim(units) != 1 or not len(units) or space.shape[0] % len(units):
+            raise ValueError(f"units must be a list whose length divides {space.shape[0]}, not {units!r}")
+        checked = [real_number("Each of the units", unit, 1e-30, 1e30) for unit in units]
+        self._units = np.resize(np.array(checked, np.float32), space.shape)
+        self._middle = space.low / 2 + space.high / 2
+        self.observation_space = gym.spaces.Box(self.observation(space.low), self.observation(space.high))
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        return ((observation - self._middle) / self._units).astype(np.float32, copy=False)
 
 
 class ReportSuccess(gym.Wrapper, RecordConstructorArgs):

@@ -2,15 +2,16 @@
 
 import difflib
 import math
-from collections.abc import Iterable
+import pkgutil
+from collections.abc import Callable, Iterable
 from typing import Any
 
 
 def real_number(name: str, value: Any, low: float, high: float = math.inf) -> float:
     """``value`` as a finite float in ``[low, high]``. Text counts: YAML reads ``1e5`` as text."""
     try:
-        number = float(value)
-    except (TypeError, ValueError):
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not (math.isfinite(number) and low <= number <= high):
         bounds = f"of at least {low:,}" if high == math.inf else f"from {low:,} to {high:,}"
@@ -26,6 +27,20 @@ def whole_number(name: str, value: Any, low: int, high: float = math.inf) -> int
     if not number.is_integer():
         raise ValueError(f"{name} must be a whole number, not {value!r}.")
     return int(number)
+
+
+def find_function(name: str, value: Any) -> Callable[..., Any]:
+    """``value`` if it is a function, or else the function at that dotted import path."""
+    try:
+        function = pkgutil.resolve_name(value) if isinstance(value, str) else value
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(
+            f"{name} {value!r} cannot be imported: {error}. Give it as 'module.function', with the "
+            "module on Python's path."
+        ) from error
+    if not callable(function):
+        raise ValueError(f"{name} {value!r} names {function!r}; it must name a function.")
+    return function
 
 
 def suggestion(name: object, known: Iterable[object]) -> str:

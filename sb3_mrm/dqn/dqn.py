@@ -2,7 +2,7 @@
 
 import io
 import pathlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from stable_baselines3.common.utils import LinearSchedule, get_parameters_by_nam
 from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3_mrm.checks import real_number, whole_number
+from sb3_mrm.checks import find_function, real_number, whole_number
 from sb3_mrm.dqn import replay
 from sb3_mrm.dqn.gru_policies import MlpGruPolicy
 from sb3_mrm.dqn.loop import Lesson, TrainingLoop
@@ -22,6 +22,7 @@ from sb3_mrm.dqn.networks import Observation, glorot_init
 from sb3_mrm.dqn.settings import Interval, as_interval, check_choice
 from sb3_mrm.dqn.targets import LOSSES, greedy_values, td_loss, td_targets
 from sb3_mrm.dqn.update import Updater
+from sb3_mrm.files import save_whole
 
 FORMAT_VERSION = 1
 
@@ -37,6 +38,8 @@ class DQN(TrainingLoop):
     :param loss: ``"huber"`` or ``"mse"`` (squared error)
     :param weight_init: ``"default"`` (PyTorch's) or ``"glorot"`` (Glorot-uniform weights, zero biases)
     :param compile: run the update through ``torch.compile``, which needs a C++ compiler
+    :param augment: maps a batch's observations, actions and next observations to others that the task's
+        symmetries make equally true; a function, or its dotted import path
     """
 
     def __init__(
@@ -72,6 +75,7 @@ class DQN(TrainingLoop):
         loss: str = "huber",
         weight_init: str = "default",
         compile: bool = False,
+        augment: Callable[..., Any] | str | None = None,
     ) -> None:
         super().__init__(
             policy,
@@ -105,6 +109,7 @@ class DQN(TrainingLoop):
         self.loss = loss
         self.weight_init = weight_init
         self.compile = compile
+        self.augment = augment
         self.format_version = FORMAT_VERSION
         self._episodes_just_ended = 0
         if _init_setup_model:
@@ -120,6 +125,14 @@ class DQN(TrainingLoop):
         """Return actions and the state. Unless ``deterministic``, each env tosses its own epsilon coin."""
         actions, state = self.policy.predict(observation, state, episode_start, deterministic)
         return (actions if deterministic else self._explore(actions)), state
+
+    def save(self, path: str | pathlib.Path | io.BufferedIOBase, *args: Any, **kwargs: Any) -> None:
+        """Save as SB3 does. An existing file is replaced only once the new one is complete."""
+        save_whole(super().save, "zip", path, *args, **kwargs)
+
+    def save_replay_buffer(self, path: str | pathlib.Path | io.BufferedIOBase) -> None:
+        """Save the buffer, replacing an existing file as :meth:`save` does."""
+        save_whole(super().save_replay_buffer, "pkl", path)
 
     def load_replay_buffer(
         self, path: str | pathlib.Path | io.BufferedIOBase, truncate_last_traj: bool = True
@@ -146,6 +159,7 @@ class DQN(TrainingLoop):
         check_choice("weight_init", self.weight_init, ("default", "glorot"))
         check_choice("double_q", self.double_q, (False, True))
         check_choice("compile", self.compile, (False, True))
+        self._augment = None if self.augment is None else find_function("augment", self.augment)
         for name in ("buffer_size", "batch_size", "n_steps"):
             setattr(self, name, whole_number(name, getattr(self, name), 1))
         self.learning_starts = int(real_number("learning_starts", self.learning_starts, 0))
@@ -250,10 +264,12 @@ class DQN(TrainingLoop):
         for batches in replay.plan_draws(buffer, gradient_steps, batch_size):
             batch, weights, handles = replay.draw(buffer, batch_size, batches, self._vec_normalize_env)
             discounts = self.gamma if getattr(batch, "discounts", None) is None else batch.discounts
-            target_q = self._target.detached(batch.next_observations)
-            shared = (batch.observations, batch.actions.long(), weights)
+            rows = batch.observations, batch.actions.long(), batch.next_observations
+            observations, actions, next_observations = self._augment(*rows) if self._augment else rows
+            target_q = self._target.detached(next_observations)
+            shared = (observations, actions, weights)
             if self.double_q:
-                fields = (*shared, batch.rewards, batch.dones, discounts, batch.next_observations, target_q)
+                fields = (*shared, batch.rewards, batch.dones, discounts, next_observations, target_q)
                 for observations, actions, row_weights, *outcomes in replay.split(fields, batches):
                     yield Lesson(
                         (observations, actions, row_weights, self._double_targets(*outcomes)), handles
@@ -278,6 +294,9 @@ class DQN(TrainingLoop):
     def _fixed_loss(self) -> str | None:
         is_ours = getattr(self._loss, "__func__", None) is DQN._loss
         return self.loss if is_ours and self._online.is_plain else None
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_augment"]
 
     def _loss(
         self, observations: Any, actions: th.Tensor, weights: th.Tensor | None, targets: th.Tensor

@@ -126,6 +126,8 @@ class RecurrentDDQN(DQN):
 
     def _check_settings(self) -> None:
         super()._check_settings()
+        if self.augment is not None:
+            raise ValueError("RecurrentDDQN cannot augment, as stored states would not match: leave it out")
         check_choice("scale_rewards", self.scale_rewards, (False, True))
         self.sequence_length = whole_number("sequence_length", self.sequence_length, 1)
         self.burn_in = whole_number(

@@ -1,14 +1,13 @@
 """Turns a user's rule, quotas and capacities into checked partitions."""
 
 import math
-import pkgutil
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
-from sb3_mrm.checks import real_number, suggestion
+from sb3_mrm.checks import find_function, real_number, suggestion
 from sb3_mrm.rules.built_in import BUILT_IN_RULES, BuiltInRule
 from sb3_mrm.rules.labeller import FunctionLabeller, Label, Labeller, Rule, Transition, plain_label
 
@@ -113,13 +112,4 @@ def _find_function(rule: Any) -> Rule:
             f"Unknown rule {rule!r}.{suggestion(rule, BUILT_IN_RULES)} Give a function, its dotted "
             f"import path, 'info:KEY' or one of {list(BUILT_IN_RULES)}."
         )
-    try:
-        function = pkgutil.resolve_name(rule)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(
-            f"The rule {rule!r} cannot be imported: {error}. Give it as 'module.function', with the "
-            "module on Python's path."
-        ) from error
-    if not callable(function):
-        raise ValueError(f"The rule {rule!r} names {function!r}; it must name a function.")
-    return function
+    return find_function("The rule", rule)

@@ -4,7 +4,6 @@ A run's file is named after its settings' fingerprint and its seed, so changed s
 """
 
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from sb3_mrm.files import replacing
 from sb3_mrm.study.plan import Arm, Plan
 from sb3_mrm.zoo.errors import Place
 
@@ -21,18 +21,12 @@ OUTPUTS = ("report.html", "runs.csv", "curves.png", "agent.gif")
 
 def write_atomically(path: Path, content: str | bytes) -> None:
     """Replace a file whole, or leave it as it was."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        with partial.open("wb") as file:
+        with replacing(path) as file:
             file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
     except OSError as error:
         advice = "Earlier results are intact; make room and run the same command again"
         raise OSError(f"cannot write {path}: {error.strerror}. {advice}.") from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -158,7 +158,7 @@ def describe_arm(name: str, run: Run, seeds: list[int], entries: Entries) -> Arm
 def _find(study: str) -> Path:
     if Path(study).is_file() or Path(study).suffix or len(Path(study).parts) > 1:
         return Path(study)
-    installed = {path.stem: path for path in sorted((OUR_YAMLS / "studies").glob("*.yml"))}
+    installed = {path.stem: path for path in sorted((OUR_YAMLS / "studies").glob("[!_]*.yml"))}
     return installed[Place("NAME|FILE").choose(study, installed, "study")]
 
 

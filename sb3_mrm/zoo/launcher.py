@@ -10,15 +10,21 @@ from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
 from itertools import pairwise
+from pkgutil import resolve_name
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
 from sb3_mrm.extras import require
+from sb3_mrm.files import save_whole
 from sb3_mrm.zoo import ALGORITHM_CLASSES, register
 from sb3_mrm.zoo.errors import Place
 
 _STEP_FLAGS = ("-n", "--n-timesteps", "--eval-freq", "--save-freq")
+_SB3_WRITERS = {
+    "stable_baselines3.common.base_class.save_to_zip_file": "zip",
+    "stable_baselines3.common.off_policy_algorithm.save_to_pkl": "pkl",
+}
 
 
 class _KeyValues(argparse.Action):
@@ -70,6 +76,8 @@ def launch(script: str, arguments: list[str]) -> None:
 
         if script == "train":
             sys.argv += ["--gym-packages", *ours.gym_packages] if ours.gym_packages else []
+            for name, suffix in _SB3_WRITERS.items():  # the Zoo saves over its best model again and again
+                stack.enter_context(patch(name, partial(save_whole, resolve_name(name), suffix)))
         else:
             # The Zoo's default folder is not where it trains, and makes it download from a hub.
             sys.argv[1:1] = ["--folder", "logs"]

@@ -1,8 +1,9 @@
 import gymnasium as gym
+import numpy as np
 import pytest
 from gymnasium.envs.box2d.lunar_lander import heuristic
 
-from sb3_mrm.envs import MaskVelocity, ReportSuccess
+from sb3_mrm.envs import MaskVelocity, ReportSuccess, ScaleObservation
 
 
 def push_with_the_velocity(env, obs):
@@ -83,3 +84,29 @@ def test_other_bad_arguments_are_refused():
         MaskVelocity(gym.make("FrozenLake-v1"), [0])
     with pytest.raises(ValueError, match="survived"):
         ReportSuccess(gym.make("CartPole-v1"), "won")
+
+
+def test_scaled_observations_start_from_the_middle_of_the_bounds():
+    raw, _ = gym.make("sb3_mrm/BallAvoider-v0").reset(seed=0)
+    env = ScaleObservation(gym.make("sb3_mrm/BallAvoider-v0"), [100, "5e1", 10, 10])
+    scaled, _ = env.reset(seed=0)
+    np.testing.assert_allclose(
+        scaled.reshape(6, 4), (raw.reshape(6, 4) - [400, 200, 0, 0]) / [100, 50, 10, 10]
+    )
+    assert scaled in env.observation_space
+    assert env.observation_space.high[:4].tolist() == [4, 4, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("env", "units", "message"),
+    [
+        ("CartPole-v1", [1], "with bounds"),
+        ("FrozenLake-v1", [1], "flat Box"),
+        ("MountainCar-v0", [1, 1, 1], "divides 2"),
+        ("MountainCar-v0", [], "divides 2"),
+        ("MountainCar-v0", [0], "Each of the units"),
+    ],
+)
+def test_scaling_that_cannot_work_is_refused(env, units, message):
+    with pytest.raises(ValueError, match=message):
+        ScaleObservation(gym.make(env), units)

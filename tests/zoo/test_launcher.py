@@ -1,5 +1,6 @@
 """train, enjoy and record-video, and the stock Zoo's commands."""
 
+import os
 import pickle
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_mrm import PartitionedReplayBuffer
 from sb3_mrm.zoo.blocks import OUR_YAMLS
+from tests.test_files import fill_the_disk
 from tests.zoo.workspace import SCRIPT, ZOO_YAML
 
 BRIDGE = "--env Bridge-v0 --gym-packages bridge"
@@ -175,3 +177,16 @@ def test_ctrl_c_saves_the_model_and_says_that_it_is_unfinished(command, folder, 
 def test_bad_input_fails_and_leaves_no_run_behind(command, folder, line, nearest):
     assert nearest in command(line, 2)
     assert not list(folder.glob("logs/*/*"))
+
+
+def test_a_full_disk_leaves_a_stock_algorithms_best_model_whole(command, folder, monkeypatch):
+    sync = os.fsync
+
+    def sync_once(file):
+        sync(file)
+        fill_the_disk(monkeypatch)
+
+    monkeypatch.setattr(os, "fsync", sync_once)
+    assert "No space left" in command(f"{TRAIN} --eval-freq 20", 1)
+    (saved,) = folder.glob("logs/dqn/*/*.zip")
+    assert DQN.load(saved).num_timesteps == 20

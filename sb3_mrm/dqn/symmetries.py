@@ -1,0 +1,30 @@
+"""Ball Avoider's symmetries, for ``DQN(augment=...)``.
+
+They need observations that are zero at the arena's centre: the relative view, or ``ScaleObservation``.
+"""
+
+import torch as th
+
+Rows = tuple[th.Tensor, th.Tensor, th.Tensor]
+
+_ENTRIES_PER_BALL = 4
+
+
+def mirror(observations: th.Tensor, actions: th.Tensor, next_observations: th.Tensor) -> Rows:
+    """Mirror each transition from east to west, north to south, both or neither."""
+    flipped = th.randint(2, (len(actions), 2), device=actions.device)
+    signs = (1.0 - 2.0 * flipped).repeat(1, observations.shape[1] // 2)
+    # Actions 0 and 1 are opposites along x, and 2 and 3 along y.
+    return observations * signs, actions ^ flipped.gather(1, actions >> 1), next_observations * signs
+
+
+def mirror_and_shuffle(observations: th.Tensor, actions: th.Tensor, next_observations: th.Tensor) -> Rows:
+    """Also list the red balls in a random order. This is not for the relative view, which sorts them."""
+    rows, bodies = len(actions), observations.shape[1] // _ENTRIES_PER_BALL
+    keys = th.rand(rows, bodies, device=actions.device)
+    keys[:, 0] = -1  # the player stays first
+    order = keys.argsort(1)[:, :, None].expand(-1, -1, _ENTRIES_PER_BALL)
+    before, after = (
+        each.reshape(order.shape).gather(1, order).flatten(1) for each in (observations, next_observations)
+    )
+    return mirror(before, actions, after)

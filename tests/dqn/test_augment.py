@@ -1,0 +1,92 @@
+"""DQN's ``augment``, and Ball Avoider's symmetries against the env itself."""
+
+import numpy as np
+import pytest
+import torch as th
+
+from sb3_mrm import DQN, RecurrentDDQN
+from sb3_mrm.dqn.symmetries import mirror, mirror_and_shuffle
+from sb3_mrm.envs import BallAvoider, BallAvoiderRelative, ScaleObservation
+from tests.dqn.helpers import DEVICES, assert_same_weights, build
+
+CENTRE = np.array([400, 200, 0, 0])
+
+
+def centred(row):
+    return np.reshape(row, (6, 4)) + CENTRE
+
+
+def relative(row):
+    player, balls = np.array(row[:4]) * [400, 200, 10, 10] + CENTRE, np.reshape(row[4:], (5, 4))
+    return np.vstack([player, balls * [100, 100, 10, 10] + [*player[:2], 0, 0]])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("make", "pixels", "augment", "variants"),
+    [
+        (lambda: ScaleObservation(BallAvoider(), [1]), centred, mirror, 4),
+        (lambda: ScaleObservation(BallAvoider(), [1]), centred, mirror_and_shuffle, 480),
+        (BallAvoiderRelative, relative, mirror, 4),
+    ],
+)
+def test_an_augmented_transition_is_one_that_the_env_makes(make, pixels, augment, variants, device):
+    env, steps = make(), []
+    observation, _ = env.reset(seed=0)
+    env.action_space.seed(0)
+    th.manual_seed(0)
+    for _ in range(400):
+        action = env.action_space.sample()
+        following, _, ended, _, _ = env.step(action)
+        steps.append((observation, [action], following, ended))
+        observation = env.reset()[0] if ended else following
+    *rows, endings = (th.as_tensor(np.array(column), device=device) for column in zip(*steps, strict=True))
+    assert endings.any()
+
+    for before, (action,), after, ended in zip(
+        *(e.tolist() for e in (*augment(*rows), endings)), strict=True
+    ):
+        player, *balls = pixels(before).round().tolist()
+        env.unwrapped.player, env.unwrapped.balls = tuple(player), balls
+        following, _, ends, _, _ = env.step(action)
+        np.testing.assert_allclose(following, after, atol=1e-5)
+        assert ends == ended
+    assert len(augment(*(each[[0] * 10_000] for each in rows))[0].unique(dim=0)) == variants
+
+
+@pytest.mark.parametrize("double_q", [False, True])
+def test_the_loss_sees_the_augmented_rows(double_q):
+    def change(observations, actions, next_observations):
+        return -observations, 1 - actions, 2 * next_observations
+
+    augmented, plain = (
+        build(DQN, gradient_steps=0, double_q=double_q, augment=augment).learn(100)
+        for augment in (change, None)
+    )
+    buffer = plain.replay_buffer
+    buffer.observations, buffer.actions, buffer.next_observations = change(
+        buffer.observations, buffer.actions, buffer.next_observations
+    )
+    for model in (augmented, plain):
+        np.random.seed(0)
+        model.train(5, 8)
+    assert_same_weights(augmented.policy, plain.policy)
+
+
+@pytest.mark.parametrize("augment", [mirror, "sb3_mrm.dqn.symmetries.mirror"])
+def test_a_loaded_model_goes_on_augmenting(augment, tmp_path):
+    build(DQN, "sb3_mrm/BallAvoiderRelative-v0", augment=augment).learn(20).save(tmp_path / "model")
+    assert DQN.load(tmp_path / "model")._augment is mirror
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "augment", "message"),
+    [
+        (DQN, "no.such", "cannot be imported"),
+        (DQN, 3, "must name a function"),
+        (RecurrentDDQN, mirror, "cannot"),
+    ],
+)
+def test_what_cannot_augment_is_refused(algorithm, augment, message):
+    with pytest.raises(ValueError, match=message):
+        build(algorithm, augment=augment)
