@@ -1,4 +1,5 @@
-# sb3_mrm.DQN with partitioned replay.
+# sb3_mrm.DQN with partitioned replay. The studies recipe-* measure the blocks of Ball Avoider, Catch,
+# CartPole and shaped Mountain Car; the others are untuned.
 
 default: &default
   policy: MlpPolicy
@@ -17,40 +18,109 @@ default: &default
   policy_kwargs: {net_arch: [128, 128]}
   replay_buffer_class: PartitionedReplayBuffer
 
-sb3_mrm/BallAvoiderRelative-v0: &ball_avoider
-  <<: *default
-  n_timesteps: 300000
-  gamma: 0.95
+sb3_mrm/BallAvoiderRelative-v0:
+  policy: MlpPolicy
+  n_envs: 64
+  n_timesteps: 1600000
+  augment: sb3_mrm.dqn.symmetries.mirror
+  learning_rate: lin_0.002
+  batch_size: 256
+  buffer_size: 1000000
+  learning_starts: 5000
+  gamma: 0.96
   n_steps: 3
-  target_update_interval: 1000
-  exploration_final_eps: 0.01
-  replay_buffer_kwargs: {rule: ball_avoider_3}
+  double_q: true
+  loss: mse
+  train_freq: 1
+  target_update_interval: 6400
+  exploration_fraction: 0.05
+  exploration_final_eps: 0.08
+  policy_kwargs: >-
+    dict(net_arch=[128, 64],
+    features_extractor_class=get_class_by_name('sb3_mrm.dqn.closeness.ClosenessExtractor'))
+  replay_buffer_class: PartitionedReplayBuffer
+  replay_buffer_kwargs: {rule: ball_avoider_3, quotas: {wall: 1, ball: 4, other: 11}, capacities: shared}
 
+# Collisions are too few to learn each ball's place in the observation apart, hence the shuffling.
 sb3_mrm/BallAvoider-v0:
-  <<: *ball_avoider
-  normalize: {norm_obs: true, norm_reward: false}
-  policy_kwargs: {net_arch: [256, 128, 64]}
+  policy: MlpPolicy
+  n_envs: 32
+  n_timesteps: 6000000
+  env_wrapper: [sb3_mrm.envs.ScaleObservation: {units: [70, 70, 20, 20]}]
+  augment: sb3_mrm.dqn.symmetries.mirror_and_shuffle
+  learning_rate: lin_0.002
+  batch_size: 256
+  buffer_size: 1000000
+  learning_starts: 2000
+  gamma: 0.9
+  n_steps: 3
+  loss: mse
+  train_freq: [1, episode]
+  gradient_steps: 2
+  target_update_interval: [100, episode]
+  exploration_fraction: 0.05
+  exploration_final_eps: 0.005
+  policy_kwargs: {net_arch: [128, 128]}
+  replay_buffer_class: PartitionedReplayBuffer
+  replay_buffer_kwargs: {rule: ball_avoider_3, quotas: {wall: 1, ball: 6, other: 9}, capacities: shared}
 
 sb3_mrm/Catch-v0:
-  <<: *default
-  n_timesteps: 10000
-  learning_rate: 0.001
+  policy: MlpPolicy
+  n_timesteps: 3600
+  learning_rate: lin_0.003
   batch_size: 64
   buffer_size: 10000
-  learning_starts: 200
+  learning_starts: 100
   gamma: 0.9
+  loss: mse
   train_freq: 1
-  target_update_interval: 100
+  target_update_interval: 20
+  exploration_fraction: 0.4
+  exploration_final_eps: 0.3
+  policy_kwargs: {net_arch: [64, 64]}
+  replay_buffer_class: PartitionedReplayBuffer
+  replay_buffer_kwargs: {rule: outcome}
+
+CartPole-v1:
+  policy: MlpPolicy
+  n_envs: 8
+  n_timesteps: 450000
+  normalize: true
+  learning_rate: lin_0.001
+  batch_size: 128
+  buffer_size: 100000
+  learning_starts: 500
+  gamma: 0.98
+  n_steps: 5
+  double_q: true
+  loss: mse
+  train_freq: [1, episode]
+  gradient_steps: 16
+  target_update_interval: [2, episode]
+  exploration_fraction: 0.08
   exploration_final_eps: 0.01
+  policy_kwargs: {net_arch: [64, 64]}
+  replay_buffer_class: PartitionedReplayBuffer
   replay_buffer_kwargs: {rule: outcome}
 
 sb3_mrm/MountainCarShaped-v0:
-  <<: *default
-  learning_rate: 0.001
-  buffer_size: 10000
-  gamma: 0.9
+  policy: MlpPolicy
+  n_envs: 8
+  n_timesteps: 140000
+  env_wrapper: [sb3_mrm.envs.ScaleObservation: {units: [0.9, 0.07]}]
+  learning_rate: lin_0.002
+  batch_size: 128
+  buffer_size: 50000
+  learning_starts: 1000
+  gamma: 0.95
+  n_steps: 5
+  double_q: true
+  train_freq: 2
+  target_update_interval: 200
+  exploration_fraction: 0.05
   exploration_final_eps: 0.01
-  normalize: {norm_obs: true, norm_reward: false}
+  policy_kwargs: {net_arch: [64, 64]}
+  replay_buffer_class: PartitionedReplayBuffer
   replay_buffer_kwargs: {rule: mountain_car}
 
 # Stacked frames stand in for the missing velocities.

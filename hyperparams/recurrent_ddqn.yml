@@ -1,4 +1,4 @@
-# sb3_mrm.RecurrentDDQN. Only the CartPole block is tuned.
+# sb3_mrm.RecurrentDDQN. The blocks of CartPole and LunarLander are tuned.
 
 default: &default
   policy: MlpGruPolicy
@@ -26,9 +26,20 @@ sb3_mrm/CartPoleNoVel-v1:
   exploration_fraction: 0.0833
 
 sb3_mrm/LunarLanderNoVel-v3:
-  <<: *default
+  policy: MlpGruPolicy
+  n_envs: 16
   n_timesteps: 300000
+  learning_rate: lin_0.002
+  learning_starts: 2000
+  buffer_size: 300000
   gamma: 0.995
+  n_steps: 5
+  train_freq: 2
+  gradient_steps: 1
+  target_update_interval: 640
+  exploration_fraction: 0.15
+  exploration_final_eps: 0.03
+  policy_kwargs: {net_arch: [128], encoder_arch: [128], gru_hidden_size: 16, optimizer_kwargs: {weight_decay: 0.03}}
 
 sb3_mrm/MountainCarNoVel-v0:
   <<: *default

@@ -1,7 +1,7 @@
 # One task of the comparison of rules that need no knowledge of the task.
 env: LunarLander-v3
 conf: _rules.yml
-steps: 120000
+steps: 100000
 seeds: 10
 metric: auc
 eval_every: 10000
