@@ -41,7 +41,9 @@ class MaskVelocity(gym.ObservationWrapper, RecordConstructorArgs):
 class ScaleObservation(gym.ObservationWrapper, RecordConstructorArgs):
     """Measure each entry of a Box observation from the middle of its bounds, in fixed units.
 
-    :param env: an env with a flat, bounded Box observation space
+    An entry without two bounds is measured from zero.
+
+    :param env: an env with a flat Box observation space
     :param units: what the entries are divided by; a shorter list repeats
     """
 
@@ -49,13 +51,14 @@ class ScaleObservation(gym.ObservationWrapper, RecordConstructorArgs):
         RecordConstructorArgs.__init__(self, units=units)
         gym.ObservationWrapper.__init__(self, env)
         space = env.observation_space
-        if not (isinstance(space, gym.spaces.Box) and len(space.shape) == 1 and space.is_bounded()):
-            raise ValueError(f"ScaleObservation needs a flat Box observation space with bounds, not {space}")
+        if not isinstance(space, gym.spaces.Box) or len(space.shape) != 1:
+            raise ValueError(f"ScaleObservation needs a flat Box observation space, not {space}")
         if np.ndim(units) != 1 or not len(units) or space.shape[0] % len(units):
             raise ValueError(f"units must be a list whose length divides {space.shape[0]}, not {units!r}")
         checked = [real_number("Each of the units", unit, 1e-30, 1e30) for unit in units]
         self._units = np.resize(np.array(checked, np.float32), space.shape)
-        self._middle = space.low / 2 + space.high / 2
+        low, high = np.where(space.bounded_below & space.bounded_above, (space.low, space.high), 0)
+        self._middle = low / 2 + high / 2
         self.observation_space = gym.spaces.Box(self.observation(space.low), self.observation(space.high))
 
     def observation(self, observation: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
-"""Ball Avoider's symmetries, for ``DQN(augment=...)``.
+"""Symmetries of Cart Pole and Ball Avoider, for ``DQN(augment=...)``.
 
-They need observations that are zero at the arena's centre: the relative view, or ``ScaleObservation``.
+They need observations that are zero at the centre. ``ScaleObservation`` makes them so, and
+``VecNormalize`` does not.
 """
 
 import torch as th
@@ -10,8 +11,15 @@ Rows = tuple[th.Tensor, th.Tensor, th.Tensor]
 _ENTRIES_PER_BALL = 4
 
 
+def reverse(observations: th.Tensor, actions: th.Tensor, next_observations: th.Tensor) -> Rows:
+    """In half of the transitions, negate the observations and swap the two actions, as Cart Pole allows."""
+    flipped = th.randint(2, actions.shape, device=actions.device)
+    signs = 1.0 - 2.0 * flipped
+    return observations * signs, actions ^ flipped, next_observations * signs
+
+
 def mirror(observations: th.Tensor, actions: th.Tensor, next_observations: th.Tensor) -> Rows:
-    """Mirror each transition from east to west, north to south, both or neither."""
+    """Mirror each of Ball Avoider's transitions from east to west, north to south, both or neither."""
     flipped = th.randint(2, (len(actions), 2), device=actions.device)
     signs = (1.0 - 2.0 * flipped).repeat(1, observations.shape[1] // 2)
     # Actions 0 and 1 are opposites along x, and 2 and 3 along y.

@@ -1,11 +1,13 @@
 """DQN's ``augment``, and Ball Avoider's symmetries against the env itself."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
 
 from sb3_mrm import DQN, RecurrentDDQN
-from sb3_mrm.dqn.symmetries import mirror, mirror_and_shuffle
+from sb3_mrm.dqn.closeness import ClosenessExtractor
+from sb3_mrm.dqn.symmetries import mirror, mirror_and_shuffle, reverse
 from sb3_mrm.envs import BallAvoider, BallAvoiderRelative, ScaleObservation
 from tests.dqn.helpers import DEVICES, assert_same_weights, build
 
@@ -54,6 +56,21 @@ def test_an_augmented_transition_is_one_that_the_env_makes(make, pixels, augment
     assert len(augment(*(each[[0] * 10_000] for each in rows))[0].unique(dim=0)) == variants
 
 
+def test_a_reversed_transition_is_one_that_cart_pole_makes():
+    env = gym.make("CartPole-v1").unwrapped
+
+    def following(state, action):
+        env.reset(seed=0)
+        env.state = state.numpy()
+        return th.as_tensor(env.step(action.item())[0])
+
+    th.manual_seed(0)
+    states, actions = th.randn(50, 4) / 10, th.randint(2, (50, 1))
+    rows = reverse(states, actions, th.stack(list(map(following, states, actions))))
+    assert 10 < (rows[1] != actions).sum() < 40
+    th.testing.assert_close(rows[2], th.stack(list(map(following, *rows[:2]))))
+
+
 @pytest.mark.parametrize("double_q", [False, True])
 def test_the_loss_sees_the_augmented_rows(double_q):
     def change(observations, actions, next_observations):
@@ -90,3 +107,15 @@ def test_a_loaded_model_goes_on_augmenting(augment, tmp_path):
 def test_what_cannot_augment_is_refused(algorithm, augment, message):
     with pytest.raises(ValueError, match=message):
         build(algorithm, augment=augment)
+
+
+def test_closeness_features_checked_by_hand():
+    extractor = ClosenessExtractor(BallAvoiderRelative().observation_space, balls=2, width=5)
+    extractor.encoder = th.nn.Identity()
+    # 100 pixels from the east wall and from the north one; balls 100 east and 200 south; three far ones.
+    row = [0.75, -0.5, 1, 0, 1, 0, -1, 0, 0, 2, 0, 0.5, *[9] * 12]
+    walls = [0.5 / distance for distance in (7, 1, 1, 3)]
+    balls = np.array([1, 0, -1, 0, 1]) + 0.5 * np.array([0, 0.5, 0, 0.5, 0.5])
+    np.testing.assert_allclose(extractor(th.tensor([row]))[0], [0.75, -0.5, *walls, *balls], rtol=1e-6)
+    with pytest.raises(ValueError, match="relative view"):
+        ClosenessExtractor(gym.spaces.Box(0, 1, (3,)))

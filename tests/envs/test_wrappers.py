@@ -95,12 +95,13 @@ def test_scaled_observations_start_from_the_middle_of_the_bounds():
     )
     assert scaled in env.observation_space
     assert env.observation_space.high[:4].tolist() == [4, 4, 1, 1]
+    raw, _ = gym.make("CartPole-v1").reset(seed=0)  # its velocities have no bounds
+    np.testing.assert_array_equal(ScaleObservation(gym.make("CartPole-v1"), [0.5]).reset(seed=0)[0], 2 * raw)
 
 
 @pytest.mark.parametrize(
     ("env", "units", "message"),
     [
-        ("CartPole-v1", [1], "with bounds"),
         ("FrozenLake-v1", [1], "flat Box"),
         ("MountainCar-v0", [1, 1, 1], "divides 2"),
         ("MountainCar-v0", [], "divides 2"),
