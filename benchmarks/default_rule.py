@@ -5,6 +5,7 @@
 """
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -24,25 +25,25 @@ RANDOM_EPISODES = 100
 def anchors(task: str) -> tuple[float, float]:
     """The mean return of random play, and the threshold."""
     plan, runs = read_study(f"rules-{task}", {}, ["uniform"], "cpu")
-    env, returns = ModelBuilder(runs["uniform"].block, 0, "cpu").build().get_env(), []
+    builder = ModelBuilder(runs["uniform"].block, 0, "cpu")
+    builder.build()
+    env = builder.evaluation_env(1)
+    env.action_space.seed(0)
     env.reset()
+    returns: list[float] = []
     while len(returns) < RANDOM_EPISODES:
-        infos = env.step(np.array([env.action_space.sample() for _ in range(env.num_envs)]))[3]
-        returns += [info["episode"]["r"] for info in infos if "episode" in info]
+        (info,) = env.step(np.array([env.action_space.sample()]))[3]
+        returns += [info["episode"]["r"]] if "episode" in info else []
     return float(np.mean(returns)), plan.arms[0].threshold
 
 
 def gain(tables: list[pd.DataFrame], rule: str) -> tuple[float, float, float]:
-    """The mean over tasks of a rule's lead on uniform replay, and its 90% bootstrap interval."""
-    samples = [table.area[table.arm == arm].to_numpy() for table in tables for arm in (rule, "uniform")]
-
-    def lead(*samples: np.ndarray, axis: int = -1) -> np.ndarray:
-        means = [sample.mean(axis) for sample in samples]
-        return np.mean(means[::2], 0) - np.mean(means[1::2], 0)
-
-    rng = np.random.default_rng(0)
-    interval = stats.bootstrap(samples, lead, confidence_level=0.9, method="percentile", rng=rng)
-    return lead(*samples), *interval.confidence_interval
+    """A rule's mean lead on uniform replay over these tasks, and its 90% Welch-Satterthwaite interval."""
+    samples = [table.area[table.arm == arm] for table in tables for arm in (rule, "uniform")]
+    means, variances, runs = np.transpose([(each.mean(), each.sem() ** 2, len(each)) for each in samples])
+    lead = means[::2].mean() - means[1::2].mean()
+    freedom = variances.sum() ** 2 / (variances**2 / (runs - 1)).sum()
+    return lead, *stats.t.interval(0.9, freedom, lead, variances.sum() ** 0.5 / len(tables))
 
 
 def plot(groups: dict[str, list[pd.DataFrame]], path: Path) -> None:
@@ -59,6 +60,19 @@ def plot(groups: dict[str, list[pd.DataFrame]], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def area_cell(runs: pd.DataFrame) -> str:
+    return f"{runs.area.mean():.2f} ± {runs.area.std():.2f}"
+
+
+def steps_cell(runs: pd.DataFrame) -> str:
+    """The median counts a run that never reaches the threshold with all its steps."""
+    return f"{runs.steps_to_threshold.median():,.0f} ({runs.reached_threshold.sum():.0f} of {len(runs)})"
+
+
+def cells(table: pd.DataFrame, cell: Callable[[pd.DataFrame], str]) -> list[str]:
+    return [cell(table[table.arm == arm]) for arm in ("uniform", *RULES)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=Path)
@@ -67,34 +81,17 @@ def main() -> None:
     tables, rows = {}, []
     for task in TASKS:
         ours = Path(__file__).parents[1] / f"docs/results/rules-{task}.csv"
-        table = tables[task] = pd.read_csv(args.runs / f"rules-{task}/runs.csv" if args.runs else ours)
+        table = pd.read_csv(args.runs / f"rules-{task}/runs.csv" if args.runs else ours)
         random, threshold = anchors(task)
-        table["area"] = (table.auc - random) / (threshold - random)
-        areas = table.groupby("arm", sort=False).area
-        spreads = map("{:.2f} ± {:.2f}".format, areas.mean(), areas.std())
-        rows.append([table.env[0], f"{random:.3g}", f"{threshold:g}", *spreads])
-    print_table(["Task", "Random play", "Threshold", "uniform", *RULES], rows)
-
-    groups = {task: [table] for task, table in tables.items()} | {"pooled": list(tables.values())}
+        tables[table.env[0]] = table = table.assign(area=(table.auc - random) / (threshold - random))
+        rows.append([table.env[0], f"{round(random, 2):,g}", f"{threshold:g}", *cells(table, area_cell)])
+    groups = {env: [table] for env, table in tables.items()} | {"pooled": list(tables.values())}
+    leads = ("{:+.3f} ({:+.3f} to {:+.3f})".format(*gain(groups["pooled"], rule)) for rule in RULES)
+    rows.append(["Pooled lead (90% interval)", "", "", "", *leads])
+    print_table(["Scaled area", "Random play", "Threshold", "uniform", *RULES], rows)
     print_table(
-        ["Rule", "Pooled lead", "90% interval"],
-        (
-            [rule, *"{:+.3f}|{:+.3f} to {:+.3f}".format(*gain(groups["pooled"], rule)).split("|")]
-            for rule in RULES
-        ),
-    )
-    print_table(
-        ["Median steps to the threshold (runs that reach it)", "uniform", *RULES],
-        (
-            [
-                table.env[0],
-                *(
-                    f"{runs.steps_to_threshold.median():,.0f} ({runs.reached_threshold.sum():.0f})"
-                    for _, runs in table.groupby("arm", sort=False)
-                ),
-            ]
-            for table in tables.values()
-        ),
+        ["Steps to the threshold", "uniform", *RULES],
+        ([env, *cells(table, steps_cell)] for env, table in tables.items()),
     )
     if args.plot:
         plot(groups, args.plot)

@@ -9,6 +9,8 @@ from gymnasium.utils import RecordConstructorArgs
 
 from sb3_mrm.checks import real_number, whole_number
 
+_STANDS_FOR_INFINITY = 1e30  # many envs give the largest float as a bound
+
 
 class MaskVelocity(gym.ObservationWrapper, RecordConstructorArgs):
     """Drop entries from a Box observation, so that an agent needs memory to recover them.
@@ -57,9 +59,11 @@ class ScaleObservation(gym.ObservationWrapper, RecordConstructorArgs):
             raise ValueError(f"units must be a list whose length divides {space.shape[0]}, not {units!r}")
         checked = [real_number("Each of the units", unit, 1e-30, 1e30) for unit in units]
         self._units = np.resize(np.array(checked, np.float32), space.shape)
-        low, high = np.where(space.bounded_below & space.bounded_above, (space.low, space.high), 0)
+        bounds = np.array([space.low, space.high])
+        low, high = np.where((abs(bounds) < _STANDS_FOR_INFINITY).all(0), bounds, 0)
         self._middle = low / 2 + high / 2
-        self.observation_space = gym.spaces.Box(self.observation(space.low), self.observation(space.high))
+        with np.errstate(over="ignore"):
+            self.observation_space = gym.spaces.Box(*map(self.observation, bounds))
 
     def observation(self, observation: np.ndarray) -> np.ndarray:
         return ((observation - self._middle) / self._units).astype(np.float32, copy=False)

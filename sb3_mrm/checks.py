@@ -10,7 +10,7 @@ from typing import Any
 def real_number(name: str, value: Any, low: float, high: float = math.inf) -> float:
     """``value`` as a finite float in ``[low, high]``. Text counts: YAML reads ``1e5`` as text."""
     try:
-        number = math.nan if isinstance(value, bool) else float(value)
+        number = float(value)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not (math.isfinite(number) and low <= number <= high):
@@ -24,7 +24,7 @@ def whole_number(name: str, value: Any, low: int, high: float = math.inf) -> int
     if type(value) is int and low <= value <= high:
         return value
     number = real_number(name, value, low, high)
-    if not number.is_integer():
+    if isinstance(value, bool) or not number.is_integer():
         raise ValueError(f"{name} must be a whole number, not {value!r}.")
     return int(number)
 

@@ -5,7 +5,7 @@ import pytest
 import stable_baselines3 as sb3
 
 from sb3_mrm import DQN
-from sb3_mrm.files import replacing
+from sb3_mrm.files import save_whole
 
 
 def fill_the_disk(monkeypatch):
@@ -28,19 +28,18 @@ def test_a_failed_save_leaves_the_old_file(method, suffix, tmp_path, monkeypatch
     assert list(path.parent.iterdir()) == [path]
 
 
-@pytest.mark.parametrize("name", ["model", "model.zip", "model.v2"])
+@pytest.mark.parametrize("name", ["model", "model/", "model.zip", "model.v2"])
 def test_files_are_named_as_sb3_names_them(name, tmp_path):
     for folder, algorithm in [("ours", DQN), ("sb3", sb3.DQN)]:
         (tmp_path / folder).mkdir()
-        algorithm("MlpPolicy", "CartPole-v1", buffer_size=100).save(tmp_path / folder / name)
+        algorithm("MlpPolicy", "CartPole-v1", buffer_size=100).save(f"{tmp_path}/{folder}/{name}")
     assert os.listdir(tmp_path / "ours") == os.listdir(tmp_path / "sb3")
 
 
 def test_a_link_and_a_private_mode_survive(tmp_path):
-    target, link = tmp_path / "target", tmp_path / "link"
+    target, link = tmp_path / "target", tmp_path / "link.zip"
     target.touch(0o600)
     link.symlink_to(target)
-    with replacing(link) as file:
-        file.write(b"new")
+    save_whole(lambda file: file.write(b"new"), "zip", link)
     assert link.is_symlink()
     assert (target.read_bytes(), target.stat().st_mode & 0o777) == (b"new", 0o600)

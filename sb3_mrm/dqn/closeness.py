@@ -6,6 +6,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, create_
 from torch import nn
 
 from sb3_mrm.checks import whole_number
+from sb3_mrm.dqn.symmetries import is_centred
 
 _ENTRIES_PER_BALL = 4
 _NEAREST = 0.2  # a floor under distances and their squares, just inside a collision
@@ -25,7 +26,7 @@ class ClosenessExtractor(BaseFeaturesExtractor):
 
     def __init__(self, observation_space: spaces.Space, balls: int = 3, width: int = 64) -> None:
         shape = observation_space.shape or ()
-        if len(shape) != 1 or shape[0] % _ENTRIES_PER_BALL:
+        if not is_centred(observation_space) or shape[0] % _ENTRIES_PER_BALL:
             raise ValueError(
                 f"ClosenessExtractor needs Ball Avoider's relative view, not {observation_space}"
             )

@@ -1,5 +1,6 @@
 """Replays a function's GPU kernels in one launch, since launching them costs more than running them."""
 
+import gc
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -35,6 +36,8 @@ class CudaGraphs:
         :param weights: the other tensors that it reads
         :param settings: all else that decides what it does
         """
+        if th.is_inference_mode_enabled() or th.is_autocast_enabled():  # a recording would keep the mode
+            return function(*arguments)
         shapes = (None if each is None else (each.shape, each.dtype) for each in arguments)
         key = (settings, *shapes, *((each.data_ptr(), each.requires_grad) for each in weights))
         if (recording := self._recordings.get(key)) is None:
@@ -62,6 +65,12 @@ def _record(
             function(
                 *inputs
             )  # libraries set themselves up on a stream's first call, which cannot be recorded
-        with th.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            outputs = function(*inputs)
+        collects = gc.isenabled()
+        gc.disable()  # freeing a dropped model's graphs would abort the recording
+        try:
+            with th.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                outputs = function(*inputs)
+        finally:
+            if collects:
+                gc.enable()
     return _Recording(graph, inputs, outputs, [each.detach() for each in weights])

@@ -20,6 +20,7 @@ from sb3_mrm.dqn.gru_policies import MlpGruPolicy
 from sb3_mrm.dqn.loop import Lesson, TrainingLoop
 from sb3_mrm.dqn.networks import Observation, glorot_init
 from sb3_mrm.dqn.settings import Interval, as_interval, check_choice
+from sb3_mrm.dqn.symmetries import check_symmetry
 from sb3_mrm.dqn.targets import LOSSES, greedy_values, td_loss, td_targets
 from sb3_mrm.dqn.update import Updater
 from sb3_mrm.files import save_whole
@@ -159,7 +160,6 @@ class DQN(TrainingLoop):
         check_choice("weight_init", self.weight_init, ("default", "glorot"))
         check_choice("double_q", self.double_q, (False, True))
         check_choice("compile", self.compile, (False, True))
-        self._augment = None if self.augment is None else find_function("augment", self.augment)
         for name in ("buffer_size", "batch_size", "n_steps"):
             setattr(self, name, whole_number(name, getattr(self, name), 1))
         self.learning_starts = int(real_number("learning_starts", self.learning_starts, 0))
@@ -222,6 +222,7 @@ class DQN(TrainingLoop):
 
     def _bind_networks(self) -> None:
         super()._bind_networks()
+        self._augment = None if self.augment is None else self._find_augment()
         # Subclasses that choose actions their own way, such as by masking, must be asked.
         self._acts_through_predict = (
             type(self).predict is not DQN.predict
@@ -229,6 +230,11 @@ class DQN(TrainingLoop):
             or getattr(type(self.policy), "_predict", None) is not DQNPolicy._predict
             or getattr(type(self.q_net), "_predict", None) is not QNetwork._predict
         )
+
+    def _find_augment(self) -> Callable[..., Any]:
+        function = find_function("augment", self.augment)
+        check_symmetry(function, self.observation_space, self.action_space)
+        return function
 
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1

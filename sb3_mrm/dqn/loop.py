@@ -153,7 +153,7 @@ class TrainingLoop(StockDQN):
         for lesson in self._lessons(gradient_steps, batch_size):
             self._online.set_training_mode(True)
             loss, td_errors = self._updater.step(
-                lesson.arguments, self._online.parameters, optimizer, self.max_grad_norm, self._fixed_loss()
+                lesson.arguments, self._online, optimizer, self.max_grad_norm, self._fixed_loss()
             )
             total_loss += loss.item() if loss.is_cpu else loss  # reading it would wait for the device
             if prioritized:

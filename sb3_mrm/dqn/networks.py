@@ -1,6 +1,7 @@
 """Calling, copying and initialising Q-networks."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch as th
@@ -34,7 +35,7 @@ class QFunction:
         self.parameters: list[th.Tensor] = list(network.parameters())
         self.device = network.device
         self.is_plain = _is_plain(network)
-        self._layers = list(zip(self.parameters[::2], self.parameters[1::2], strict=False))
+        self._layers = _in_pairs(self.parameters)
         on_numpy = self.is_plain and self.device.type == "cpu"
         self._numpy_rows = _NUMPY_LIMIT // sum(map(th.numel, self.parameters)) if on_numpy else 0
         self._graphs = CudaGraphs() if self.is_plain and self.device.type == "cuda" else None
@@ -55,6 +56,16 @@ class QFunction:
             if self._graphs is None:
                 return self(observations)
             return self._graphs.call(self, [observations], self.parameters).clone()
+
+    @contextmanager
+    def fresh_parameters(self) -> Iterator[list[th.Tensor]]:
+        """Compute a plain network from aliases of its parameters, which no earlier result is linked to."""
+        aliases = [each.detach().requires_grad_(each.requires_grad) for each in self.parameters]
+        self._layers = _in_pairs(aliases)
+        try:
+            yield aliases
+        finally:
+            self._layers = _in_pairs(self.parameters)
 
     def set_training_mode(self, mode: bool) -> None:
         """Switch dropout and batch normalisation, if the network can have any."""
@@ -77,6 +88,10 @@ class QFunction:
             values = values.dot(weight)
             values += bias
         return values
+
+
+def _in_pairs(parameters: list[th.Tensor]) -> list[tuple[th.Tensor, th.Tensor]]:
+    return list(zip(parameters[::2], parameters[1::2], strict=False))
 
 
 def _is_plain(network: QNetwork) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import numpy as np
 import torch as th
@@ -126,13 +126,14 @@ class RecurrentDDQN(DQN):
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        if self.augment is not None:
-            raise ValueError("RecurrentDDQN cannot augment, as stored states would not match: leave it out")
         check_choice("scale_rewards", self.scale_rewards, (False, True))
         self.sequence_length = whole_number("sequence_length", self.sequence_length, 1)
         self.burn_in = whole_number(
             "burn_in (at most sequence_length)", self.burn_in, 0, self.sequence_length
         )
+
+    def _find_augment(self) -> NoReturn:
+        raise ValueError("RecurrentDDQN cannot augment, as stored states would not match: leave it out")
 
     def _check_policy(self) -> None:
         if not issubclass(self.policy_class, MlpGruPolicy):

@@ -4,7 +4,12 @@ They need observations that are zero at the centre. ``ScaleObservation`` makes t
 ``VecNormalize`` does not.
 """
 
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 import torch as th
+from gymnasium import spaces
 
 Rows = tuple[th.Tensor, th.Tensor, th.Tensor]
 
@@ -36,3 +41,19 @@ def mirror_and_shuffle(observations: th.Tensor, actions: th.Tensor, next_observa
         each.reshape(order.shape).gather(1, order).flatten(1) for each in (observations, next_observations)
     )
     return mirror(before, actions, after)
+
+
+def is_centred(space: spaces.Space) -> bool:
+    """Tell whether this is a flat Box with zero in the middle of its bounds."""
+    return isinstance(space, spaces.Box) and len(space.shape) == 1 and np.allclose(space.low, -space.high)
+
+
+def check_symmetry(augment: Callable[..., Any], observations: spaces.Space, actions: spaces.Space) -> None:
+    """Refuse one of this module's functions on spaces where its transitions would be false."""
+    needs = [(reverse, 2), (mirror, 4), (mirror_and_shuffle, 4)]
+    for function, count in needs:
+        if augment is function and not (is_centred(observations) and actions == spaces.Discrete(count)):
+            raise ValueError(
+                f"augment={function.__name__} needs {count} actions and observations that are zero at the "
+                "centre: use it on its own task, with the ScaleObservation wrapper or the relative view"
+            )

@@ -6,12 +6,14 @@ autograd engine and the fused Adam kernel directly. The optimiser object still h
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch as th
 from torch.autograd.graph import _engine_run_backward
 
 from sb3_mrm.dqn.cuda_graphs import CudaGraphs
+from sb3_mrm.dqn.networks import QFunction
 
 LossFunction = Callable[..., tuple[th.Tensor, th.Tensor | None]]
 Gradients = Sequence[th.Tensor | None]
@@ -35,7 +37,7 @@ class Updater:
     def step(
         self,
         batch: tuple[Any, ...],
-        parameters: list[th.Tensor],
+        network: QFunction,
         optimizer: th.optim.Optimizer,
         max_grad_norm: float,
         fixed_loss: Hashable = None,
@@ -45,31 +47,37 @@ class Updater:
         :param fixed_loss: names the loss function's settings, if it always launches the same kernels
         """
         trainable = []
-        for parameter in parameters:
+        for parameter in network.parameters:
             parameter.grad = None
             if parameter.requires_grad:
                 trainable.append(parameter)
-
-        def compute(*batch: Any) -> tuple[th.Tensor, th.Tensor | None, Gradients]:
-            loss, td_errors, gradients, squared_norm = self._differentiate(
-                self._loss_function, batch, trainable, max_grad_norm < math.inf
-            )
-            if squared_norm is not None:
-                gradients = _clipped(gradients, squared_norm, max_grad_norm)
-            return loss, td_errors, gradients
-
         if self._graphs and fixed_loss and not any(each._backward_hooks for each in trainable):
-            loss, td_errors, gradients = self._graphs.call(
-                compute, batch, parameters, (fixed_loss, max_grad_norm)
-            )
+            recordable = partial(self._gradients_for_recording, network, max_grad_norm)
+            settings = fixed_loss, max_grad_norm
+            loss, td_errors, gradients = self._graphs.call(recordable, batch, network.parameters, settings)
         else:
-            loss, td_errors, gradients = compute(*batch)
+            loss, td_errors, gradients = self._gradients(batch, trainable, max_grad_norm)
         for parameter, gradient in zip(trainable, gradients, strict=True):
             if gradient is not None:
                 parameter.grad = gradient.contiguous()
         if not _step_fused_adam(optimizer):
             optimizer.step()
         return loss, td_errors
+
+    def _gradients(self, batch: tuple[Any, ...], trainable: list[th.Tensor], max_norm: float) -> Any:
+        loss, td_errors, gradients, squared_norm = self._differentiate(
+            self._loss_function, batch, trainable, max_norm < math.inf
+        )
+        return (
+            loss,
+            td_errors,
+            gradients if squared_norm is None else _clipped(gradients, squared_norm, max_norm),
+        )
+
+    def _gradients_for_recording(self, network: QFunction, max_norm: float, *batch: Any) -> Any:
+        # A Q-value that the user still holds ties the parameters to a stream that is not being recorded.
+        with network.fresh_parameters() as parameters:
+            return self._gradients(batch, [each for each in parameters if each.requires_grad], max_norm)
 
 
 def _clipped(gradients: Gradients, squared_norm: th.Tensor, max_norm: float) -> Gradients:

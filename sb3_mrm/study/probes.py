@@ -22,7 +22,7 @@ class MixDistance(BaseCallback):
     """Table 9 of the MRM paper: how far Ball Avoider's batches are from the mix of ``ball_avoider_12``.
 
     A batch's rows are counted by the 12 classes and divided by their quotas. ``study/mix_distance`` is
-    100 times the mean Euclidean distance of these ratios from all ones. It needs one-step transitions.
+    100 times the mean Euclidean distance of these ratios from all ones.
 
     :param first_episode: where the mean starts
     :param every: episodes between the batches that are counted, which are drawn for this alone
@@ -35,6 +35,10 @@ class MixDistance(BaseCallback):
         self._distances: list[float] = []
         # A buffer keeps no infos, so a collision is recognised by the observation that it ended in.
         self._endings: dict[bytes, dict[str, Any]] = {}
+
+    def _init_callback(self) -> None:
+        if self.model.get_vec_normalize_env() is not None or getattr(self.model, "n_steps", 1) > 1:
+            raise ValueError("MixDistance reads raw one-step transitions: leave out normalize and n_steps")
 
     def update_locals(self, locals_: dict[str, Any]) -> None:
         self.locals = locals_  # the base class copies them all

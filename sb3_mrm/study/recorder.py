@@ -8,6 +8,7 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_mrm.study.evaluation import Evaluator, episode_result
+from sb3_mrm.study.measures import OWN_PREFIX
 from sb3_mrm.study.plan import Protocol
 
 CHECKPOINTS = 100
@@ -57,6 +58,15 @@ class Recorder(BaseCallback):
             self._note_due()
         return not self.stop or self.spent < self.protocol.budget
 
+    def _on_training_end(self) -> None:
+        if self.checkpoints:
+            own = {key: value for key, value in self._logged_numbers().items() if key.startswith(OWN_PREFIX)}
+            self.checkpoints[-1]["logged"] |= own
+
+    def _logged_numbers(self) -> dict[str, float]:
+        logged = self.logger.name_to_value.items()
+        return {key: float(value) for key, value in logged if isinstance(value, numbers.Real)}
+
     def _note_episode(self, info: dict[str, Any]) -> None:
         # Several envs, or a rollout of several steps, can run past the budget.
         if self.spent >= self.protocol.budget:
@@ -79,11 +89,10 @@ class Recorder(BaseCallback):
             return min((at // gap + 1) * gap, budget) if at < budget else 2**63
 
         if at >= self._next_checkpoint:
-            logged = self.logger.name_to_value.items()
             self.checkpoints.append(
                 moment
                 | {"sampled": [stats["sampled"] for stats in partition_stats(self.model).values()]}
-                | {"logged": {key: float(value) for key, value in logged if isinstance(value, numbers.Real)}}
+                | {"logged": self._logged_numbers()}
             )
             self._next_checkpoint = following(self._checkpoint_gap)
             self.on_progress(at / budget)

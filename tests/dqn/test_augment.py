@@ -101,12 +101,22 @@ def test_a_loaded_model_goes_on_augmenting(augment, tmp_path):
     [
         (DQN, "no.such", "cannot be imported"),
         (DQN, 3, "must name a function"),
+        (DQN, mirror, "needs 4 actions"),
         (RecurrentDDQN, mirror, "cannot"),
     ],
 )
 def test_what_cannot_augment_is_refused(algorithm, augment, message):
     with pytest.raises(ValueError, match=message):
         build(algorithm, augment=augment)
+    model = build(algorithm)
+    model.augment = augment
+    with pytest.raises(ValueError, match=message):
+        model.learn(1)
+
+
+def test_mirroring_pixel_coordinates_is_refused():
+    with pytest.raises(ValueError, match="ScaleObservation"):
+        build(DQN, "sb3_mrm/BallAvoider-v0", augment=mirror)
 
 
 def test_closeness_features_checked_by_hand():
@@ -118,4 +128,4 @@ def test_closeness_features_checked_by_hand():
     balls = np.array([1, 0, -1, 0, 1]) + 0.5 * np.array([0, 0.5, 0, 0.5, 0.5])
     np.testing.assert_allclose(extractor(th.tensor([row]))[0], [0.75, -0.5, *walls, *balls], rtol=1e-6)
     with pytest.raises(ValueError, match="relative view"):
-        ClosenessExtractor(gym.spaces.Box(0, 1, (3,)))
+        ClosenessExtractor(BallAvoider().observation_space)

@@ -136,6 +136,21 @@ def test_any_number_of_batch_sizes_gives_the_networks_values(device):
     th.testing.assert_close(copy.deepcopy(function).detached(batches[0]), values[0], **CLOSE)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_held_value_and_inference_mode_do_not_disturb_training(device):
+    used, fresh = (build(DQN, device=device) for _ in range(2))
+    held = used.q_net(th.ones(1, 4, device=device))
+    with th.inference_mode():
+        used._online.detached(th.ones(8, 4, device=device))
+    for model in (used, fresh):
+        model.set_random_seed(0)
+        model.replay_buffer.add(np.ones((1, 4)), np.ones((1, 4)), np.ones(1), 1, False, [{}])
+        model.set_logger(Logger(None, []))
+        model.train(3, 8)
+    assert_same_weights(used.policy, fresh.policy)
+    assert not th.equal(held, used.q_net(th.ones(1, 4, device=device)))
+
+
 def test_hooks_are_called():
     model, calls = build(DQN), set()
     model.q_net.q_net[0].register_forward_hook(lambda *_: calls.add("forward"))
