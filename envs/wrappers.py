@@ -63,7 +63,7 @@ class ScaleObservation(gym.ObservationWrapper, RecordConstructorArgs):
         low, high = np.where((abs(bounds) < _STANDS_FOR_INFINITY).all(0), bounds, 0)
         self._middle = low / 2 + high / 2
         with np.errstate(over="ignore"):
-            self.observation_space = gym.spaces.Box(*map(self.observation, bounds))
+            self.observation_space = gym.spaces.Box(self.observation(space.low), self.observation(space.high))
 
     def observation(self, observation: np.ndarray) -> np.ndarray:
         return ((observation - self._middle) / self._units).astype(np.float32, copy=False)

@@ -1,23 +1,23 @@
 # The GRU paper's comparison, plus frame stacking. The networks are the paper's; it states no other
-# settings. Every arm takes the same number of updates, each on 256 steps.
+# settings. Every arm takes the same number of updates, each on 128 steps.
 env: CartPole-v1
 conf: none
-steps: 150000
+steps: 100000
 seeds: 5
 baseline: dense-no-velocity
 eval_every: 10000
 curve_episodes: 5
 hyperparams:
-  n_envs: 8
+  n_envs: 32
   normalize: true
   double_q: true
   loss: mse
-  learning_rate: lin_0.004
+  learning_rate: lin_0.003
   gamma: 0.99
   n_steps: 5
   buffer_size: 100000
   learning_starts: 1000
-  train_freq: 4
+  train_freq: 1
   gradient_steps: 1
   target_update_interval: 320
   exploration_fraction: 0.2
@@ -25,11 +25,11 @@ hyperparams:
 arms:
   dense: &dense
     algo: mrm_dqn
-    batch_size: 256
+    batch_size: 128
     policy_kwargs: {net_arch: [128, 128, 128]}
   gru: &gru
     algo: recurrent_ddqn
-    batch_size: 32
+    batch_size: 16
     sequence_length: 8
     burn_in: 2
     scale_rewards: false

@@ -2,22 +2,22 @@
 # settings. Every arm takes the same number of updates, each on 256 steps.
 env: LunarLander-v3
 conf: none
-steps: 300000
+steps: 200000
 seeds: 3
 baseline: dense-no-velocity
-eval_every: 30000
+eval_every: 40000
 curve_episodes: 5
 hyperparams:
-  n_envs: 16
+  n_envs: 32
   normalize: true
   double_q: true
   loss: mse
-  learning_rate: lin_0.004
+  learning_rate: lin_0.003
   gamma: 0.99
   n_steps: 5
-  buffer_size: 300000
+  buffer_size: 200000
   learning_starts: 1000
-  train_freq: 2
+  train_freq: 1
   gradient_steps: 1
   target_update_interval: 320
   exploration_fraction: 0.2

@@ -3,7 +3,7 @@
 env: sb3_mrm/Catch-v0
 algo: qmix_dqn
 conf: none
-episodes: 1000
+episodes: 800
 seeds: 10
 metric: training_success_rate
 eval_every: 25

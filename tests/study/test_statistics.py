@@ -25,7 +25,10 @@ RECORD = {
     "final": {"return": [7, 2], "success": [None, None]},
     "evaluations": [],
     "partitions": {"a": {}, "b": {}},
-    "checkpoints": [{"at": 10, "sampled": [10, 30]}, {"at": 20, "sampled": [40, 40]}],
+    "checkpoints": [
+        {"at": 10, "sampled": [10, 30], "logged": {}},
+        {"at": 20, "sampled": [40, 40], "logged": {}},
+    ],
 }
 
 
