@@ -6,6 +6,8 @@ import pkgutil
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
 
 def real_number(name: str, value: Any, low: float, high: float = math.inf) -> float:
     """``value`` as a finite float in ``[low, high]``. Text counts: YAML reads ``1e5`` as text."""
@@ -24,7 +26,7 @@ def whole_number(name: str, value: Any, low: int, high: float = math.inf) -> int
     if type(value) is int and low <= value <= high:
         return value
     number = real_number(name, value, low, high)
-    if isinstance(value, bool) or not number.is_integer():
+    if isinstance(value, bool | np.bool_) or not number.is_integer():
         raise ValueError(f"{name} must be a whole number, not {value!r}.")
     return int(number)
 

@@ -22,16 +22,17 @@ def _kernel_checksum(folder: Path) -> int:
     return zlib.crc32(b"".join(source for source in sources if b"sb3_mrm.jit" in source))
 
 
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a function that other kernels call."""
-    # Numba's cache misses edits to a callee in another file, so the cache's name covers the folder.
-    function.__qualname__ += f"_{_kernel_checksum(Path(function.__code__.co_filename).parent):x}"
-    # Reference counting costs more than the work itself in the smaller kernels.
-    options: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-    dispatcher = numba.njit(function, **options)
-    with suppress(RuntimeError):  # No writable cache folder: compile in each process.
-        dispatcher.enable_caching()
-    return dispatcher
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
+    """Compile a function that only other kernels call."""
+    # Reference counting costs more than the work itself in the smaller kernels. So does passing
+    # tuples of arrays, unless the call is inlined.
+    defaults: dict[str, Any] = {
+        "_nrt": False,
+        "no_cfunc_wrapper": True,
+        "no_cpython_wrapper": True,
+        "forceinline": True,
+    }
+    return numba.njit(function, error_model="numpy", **defaults | options)
 
 
 def entry_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -39,7 +40,11 @@ def entry_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
     Looking the types up once saves over a microsecond per tuple of arrays in each call.
     """
-    dispatcher: Any = kernel(function)
+    # Numba's cache misses edits to a callee in another file, so the cache's name covers the folder.
+    function.__qualname__ += f"_{_kernel_checksum(Path(function.__code__.co_filename).parent):x}"
+    dispatcher = kernel(function, no_cpython_wrapper=False, forceinline=False)
+    with suppress(RuntimeError):  # No writable cache folder: compile in each process.
+        dispatcher.enable_caching()
     compiled = None
 
     def call(*arguments: Any) -> Any:

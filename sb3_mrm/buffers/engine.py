@@ -59,8 +59,7 @@ class Engine:
         self.sampler.arrays.random_state[:] = old.sampler.arrays.random_state
 
     def add(self, step: StepArguments, states: Any) -> None:
-        self._intake.load(*step, states)
-        self._windows.cut_step(self._intake.step, step[-1])
+        self._windows.cut_step(self._intake.load(*step, states), step[-1])
         self._store(self._windows, self.labeller)
 
     def close_windows(self) -> None:
@@ -99,8 +98,7 @@ class Engine:
         intake, windows = self._open_stream(n_envs)
         try:
             for step in steps:
-                intake.load(*step, None)
-                windows.cut_step(intake.step, step[-1])
+                windows.cut_step(intake.load(*step, None), step[-1])
                 self._store(windows, labeller)
             windows.cut_open()
             self._store(windows, labeller)

@@ -1,6 +1,8 @@
 """Holds each observation once, as a row of bytes with a reference count."""
 
 import math
+from collections.abc import Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,7 +66,6 @@ class ObservationPool:
         chunk_bits = min(expected_rows, _CHUNK_BYTES // max(row_bytes, 8)).bit_length()
         self._chunks: list[np.ndarray] = []
         self._chunk_rows = 1 << chunk_bits
-        self._views: list[dict[Any, np.ndarray]] = []
         no_ids = np.zeros(0, np.int32)
         self.arrays = PoolArrays(
             np.zeros(0, np.intp), no_ids, no_ids, np.zeros(2, np.int64), chunk_bits, row_bytes
@@ -79,7 +80,6 @@ class ObservationPool:
         references[: len(old.references)] = old.references
         free_ids[: old.counts[FREE]] = old.free_ids[: old.counts[FREE]]
         self._chunks[known:] = [chunk]
-        self._views[known:] = [{field.key: field.view(chunk) for field in self.fields}]
         addresses = np.append(old.chunk_addresses, np.intp(chunk.ctypes.data))
         self.arrays = old._replace(chunk_addresses=addresses, references=references, free_ids=free_ids)
 
@@ -87,19 +87,25 @@ class ObservationPool:
         """The rows ``ids`` (flat, int32), shaped as SB3 samples them: an array, or a dict of arrays."""
         taken = {}
         for key, dtype, _, shape, offset, size in self.fields:
-            raw = np.empty((len(ids), size), np.uint8)
-            _take(self.arrays, ids, offset, raw)
-            taken[key] = np.ndarray(leading_shape + shape, dtype, raw)
+            taken[key] = np.ndarray(leading_shape + shape, dtype, self._bytes(ids, len(ids), offset, size))
         return taken if self.is_dict else taken[None]
 
-    def read(self, row_id: int) -> Any:
-        """A copy of one observation, as the env gave it."""
-        views, row = self._views[row_id // self._chunk_rows], row_id % self._chunk_rows
-        return (
-            {key: view[row].copy() for key, view in views.items()}
-            if self.is_dict
-            else views[None][row].copy()
-        )
+    def copies(self, ids: np.ndarray, count: int) -> Any:
+        """A sequence of the first ``count`` rows of ``ids``, each as the env gave it."""
+        copies: list[dict[str, Any]] = []
+        for key, dtype, shape, _, offset, size in self.fields:
+            part = np.ndarray((count, *shape), dtype, self._bytes(ids, count, offset, size))
+            if key is None:
+                return part
+            copies = copies or [{} for _ in range(count)]
+            for row in range(count):
+                copies[row][key] = part[row]
+        return copies
+
+    def _bytes(self, ids: np.ndarray, count: int, offset: int, size: int) -> np.ndarray:
+        raw = np.empty((count, size), np.uint8)
+        _take(self.arrays, ids, offset, raw)
+        return raw
 
     def state(self) -> dict[str, Any]:
         bits, used = self.arrays.chunk_bits, int(self.arrays.counts[USED])
@@ -126,6 +132,34 @@ class ObservationPool:
         self.arrays.references[:used] = references
         self.arrays.free_ids[: len(free_ids)] = free_ids
         self.arrays.counts[:] = used, len(free_ids)
+
+
+class EntryReader:
+    """Reads a few entries of observations as floats, without copying the rest.
+
+    :param entries: for each field, positions in its flattened values
+    """
+
+    def __init__(self, pool: ObservationPool, entries: Sequence[np.ndarray]) -> None:
+        self._pool, self.entries = pool, entries
+        self._runs: list[tuple[slice, np.dtype]] = []  # Neighbouring fields of one dtype convert together.
+        offsets: list[int] = []
+        for dtype, run in groupby(zip(pool.fields, entries, strict=True), lambda pair: pair[0].dtype):
+            start = len(offsets)
+            for field, chosen in run:
+                by_entry = np.arange(field.offset, field.offset + field.size).reshape(-1, dtype.itemsize)
+                offsets += by_entry[chosen].ravel().tolist()
+            self._runs.append((slice(start, len(offsets)), dtype))
+        self._offsets = np.array(offsets, np.uintp)
+
+    def read(self, id_pairs: np.ndarray, count: int) -> np.ndarray:
+        """A row of entries for the first id of each of ``count`` pairs."""
+        raw = np.empty((count, len(self._offsets)), np.uint8)
+        _pick(self._pool.arrays, id_pairs, self._offsets, raw)
+        if len(self._runs) == 1:
+            return raw.view(self._runs[0][1]).astype(np.float64)
+        parts = [raw[:, columns].view(dtype) for columns, dtype in self._runs]
+        return np.concatenate(parts, axis=1, dtype=np.float64)
 
 
 @kernel
@@ -174,5 +208,13 @@ def release(pool: PoolArrays, row_id: int) -> None:
 
 @entry_kernel
 def _take(pool: PoolArrays, ids: np.ndarray, offset: int, taken: np.ndarray) -> None:
-    for row in range(len(ids)):
+    for row in range(len(taken)):
         copy_bytes(taken[row].ctypes.data, _address(pool, ids[row]) + offset, taken.shape[1])
+
+
+@entry_kernel
+def _pick(pool: PoolArrays, id_pairs: np.ndarray, offsets: np.ndarray, picked: np.ndarray) -> None:
+    for row in range(len(picked)):
+        stored, target = byte_pointer(_address(pool, id_pairs[2 * row])), picked[row]
+        for index in range(len(offsets)):
+            target[index] = stored[offsets[index]]

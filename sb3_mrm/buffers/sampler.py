@@ -52,7 +52,7 @@ class Sampler:
         self.arrays.random_state[0] = np.random.randint(2**64, dtype=np.uint64)
 
     def beta_at(self, added: int) -> float:
-        return _beta_at(self.arrays, added)
+        return float(_beta_at.py_func(self.arrays, added))
 
     def anneal_from(self, fraction_done: float, added: int) -> None:
         self.arrays.progress[:] = fraction_done, added

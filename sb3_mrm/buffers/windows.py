@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_mrm.buffers.intake import Step
+from sb3_mrm.buffers.intake import LoadedStep, Step
 from sb3_mrm.buffers.pool import (
+    EntryReader,
     Field,
     ObservationPool,
     PoolArrays,
@@ -32,7 +33,7 @@ from sb3_mrm.buffers.records import (
     Layout,
 )
 from sb3_mrm.jit import copy_bytes, entry_kernel, kernel
-from sb3_mrm.rules import Transition
+from sb3_mrm.rules.labeller import Transition, Unscale
 
 # Columns of a cursor, all counted in the env's own steps.
 NOW, OLDEST_OPEN, EPISODE_START = range(3)
@@ -41,12 +42,11 @@ POOL_IS_FULL, REWARD_NOT_FINITE = -1, -2
 _SUMMARY = np.dtype(
     [
         ("env", np.int32),
-        ("first_id", np.int32),
-        ("last_id", np.int32),
         ("terminated", bool),
         ("truncated", bool),
         ("interrupted", bool),  # It ends at the step before the one being added.
         ("reward", np.float64),
+        ("length", np.int32),
     ],
     align=True,
 )
@@ -65,7 +65,7 @@ class WindowArrays(NamedTuple):
     new_rows: np.ndarray
     closed: np.ndarray
     summaries: np.ndarray
-    first_ids: np.ndarray
+    end_ids: np.ndarray  # Each window's first observation, then its last.
 
 
 class Windows:
@@ -84,22 +84,24 @@ class Windows:
             np.zeros(1, np.int64),
             np.zeros((most_closed, layout.words), np.int32),
             np.zeros(most_closed, _SUMMARY),
-            np.zeros(most_closed, np.int32),
+            np.zeros(2 * most_closed, np.int32),
         )
         self.positions = np.zeros(most_closed, np.int64)
         self.count = 0
         self.infos: Sequence[dict[str, Any]] = ()
         self.previous_infos: Sequence[dict[str, Any]] = ()
+        self.outcomes = self.arrays.summaries
         self._layout, self._pool = layout, pool
+        self._reader: EntryReader | None = None
         first_action = action._replace(offset=layout.actions_at * WORD + layout.burn_in * action.size)
         self._first_actions = first_action.view(self.arrays.closed.view(np.uint8))
 
-    def cut_step(self, step: Step, infos: Sequence[dict[str, Any]]) -> None:
-        while (count := _cut_step(self.arrays, self._layout, self._pool.arrays, step)) == POOL_IS_FULL:
+    def cut_step(self, step: LoadedStep, infos: Sequence[dict[str, Any]]) -> None:
+        while (count := _cut_step(self.arrays, self._layout, self._pool.arrays, *step)) == POOL_IS_FULL:
             self._pool.grow()
         if count == REWARD_NOT_FINITE:
             raise ValueError(
-                f"Rewards must be finite, not {step.rewards}. Check the env; nothing was stored."
+                f"Rewards must be finite, not {step[-1].rewards}. Check the env; nothing was stored."
             )
         self.count, self.infos = count, infos
 
@@ -107,27 +109,25 @@ class Windows:
         """Cut every open window short, as a time-out would."""
         self.count, self.infos = _cut_open(self.arrays, self._layout), ()
 
-    def transitions(self) -> list[Transition]:
-        read, summaries, actions = self._pool.read, self.arrays.summaries, self._first_actions
-        transitions = []
+    def transitions(self, unscale: Unscale | None) -> list[Transition]:
+        summaries, actions = self.arrays.summaries, self._first_actions
+        if unscale:
+            actions = unscale(actions[: self.count])
+        elif actions.ndim > 1:
+            actions = actions[: self.count].copy()
+        action_of = actions.item if actions.ndim == 1 else actions.__getitem__
+        ends, transitions = self._pool.copies(self.arrays.end_ids, 2 * self.count), []
         for row in range(self.count):
-            env, first_id, last_id, terminated, truncated, interrupted, reward = summaries.item(row)
-            action = actions.item(row) if actions.ndim == 1 else actions[row].copy()
+            env, terminated, truncated, interrupted, reward, _ = summaries.item(row)
             info = (self.previous_infos if interrupted else self.infos)[env]
-            fields = read(first_id), action, reward, read(last_id), terminated, truncated, info
+            fields = ends[2 * row], action_of(row), reward, ends[2 * row + 1], terminated, truncated, info
             transitions.append(tuple.__new__(Transition, fields))  # Twice as quick as Transition(*fields).
         return transitions
 
-    def observations(self) -> list[np.ndarray]:
-        taken = self._pool.take(self.arrays.first_ids[: self.count], (self.count,))
-        return list(taken.values()) if self._pool.is_dict else [taken]
-
-    def outcomes(self) -> list[tuple[float, bool]]:
-        outcomes = []
-        for row in range(self.count):
-            _, _, _, terminated, _, _, reward = self.arrays.summaries.item(row)
-            outcomes.append((reward / self.arrays.closed.item(row, LENGTH), terminated))
-        return outcomes
+    def features(self, entries: Sequence[np.ndarray]) -> np.ndarray:
+        if self._reader is None or self._reader.entries is not entries:
+            self._reader = EntryReader(self._pool, entries)
+        return self._reader.read(self.arrays.end_ids, self.count)
 
     def held_ids(self) -> np.ndarray:
         """The pool rows that the rings refer to, once per reference."""
@@ -183,10 +183,10 @@ def _write_record(windows: WindowArrays, layout: Layout, env: int, end: int, fla
     copy_bytes(record[layout.state_at :].ctypes.data, state.ctypes.data, layout.state_size * WORD)
 
     summary = windows.summaries[row]
-    summary.env, summary.first_id, summary.last_id, summary.reward = env, first_id, last_id, reward
+    summary.env, summary.reward, summary.length = env, reward, end - first
     summary.terminated, summary.truncated = flags & TERMINATED != 0, flags & (TRUNCATED | CUT_SHORT) != 0
     summary.interrupted = end == windows.cursors[env, NOW]
-    windows.first_ids[row] = first_id
+    windows.end_ids[2 * row], windows.end_ids[2 * row + 1] = first_id, last_id
 
 
 @kernel
@@ -219,7 +219,9 @@ def _cut_open(windows: WindowArrays, layout: Layout) -> int:
 
 
 @entry_kernel
-def _cut_step(windows: WindowArrays, layout: Layout, pool: PoolArrays, step: Step) -> int:
+def _cut_step(
+    windows: WindowArrays, layout: Layout, pool: PoolArrays, obs: np.ndarray, next_obs: np.ndarray, step: Step
+) -> int:
     n_envs, ring = windows.rewards.shape
     if spare_rows(pool) < 2 * n_envs:
         return POOL_IS_FULL
@@ -227,16 +229,16 @@ def _cut_step(windows: WindowArrays, layout: Layout, pool: PoolArrays, step: Ste
     for env in range(n_envs):
         if not math.isfinite(step.rewards[env]):
             return REWARD_NOT_FINITE
-        now = windows.cursors[env, NOW]
+        now, start = windows.cursors[env, NOW], env * pool.row_bytes
         obs_id = windows.ids[env, (now - 1) % ring, 1]
-        if obs_id < 0 or not holds(pool, obs_id, step.observations[env]):
+        if obs_id < 0 or not holds(pool, obs_id, obs[start:]):
             # A new episode, or a reset that nobody announced: no window may span the jump.
             count = _cut(windows, layout, env, np.int64(CUT_SHORT), count)
-            obs_id = write_spare(pool, new_rows, step.observations[env])
+            obs_id = write_spare(pool, new_rows, obs[start:])
             new_rows += 1
         place = now % ring
         windows.ids[env, place, 0] = obs_id
-        windows.ids[env, place, 1] = write_spare(pool, new_rows, step.next_observations[env])
+        windows.ids[env, place, 1] = write_spare(pool, new_rows, next_obs[start:])
         new_rows += 1
         windows.rewards[env, place] = step.rewards[env]
         copy_bytes(

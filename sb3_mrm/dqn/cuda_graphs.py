@@ -62,9 +62,8 @@ def _record(
         graph, stream = th.cuda.CUDAGraph(), th.cuda.Stream()
         stream.wait_stream(th.cuda.current_stream())
         with th.cuda.stream(stream):
-            function(
-                *inputs
-            )  # libraries set themselves up on a stream's first call, which cannot be recorded
+            # Libraries set themselves up on a stream's first call, which cannot be recorded.
+            function(*inputs)
         collects = gc.isenabled()
         gc.disable()  # freeing a dropped model's graphs would abort the recording
         try:

@@ -276,10 +276,8 @@ class DQN(TrainingLoop):
             shared = (observations, actions, weights)
             if self.double_q:
                 fields = (*shared, batch.rewards, batch.dones, discounts, next_observations, target_q)
-                for observations, actions, row_weights, *outcomes in replay.split(fields, batches):
-                    yield Lesson(
-                        (observations, actions, row_weights, self._double_targets(*outcomes)), handles
-                    )
+                for part in replay.split(fields, batches):
+                    yield Lesson((*part[:3], self._double_targets(*part[3:])), handles)
             else:
                 all_targets = td_targets(batch.rewards, batch.dones, discounts, greedy_values(target_q))
                 for arguments in replay.split((*shared, all_targets), batches):

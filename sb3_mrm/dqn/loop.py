@@ -148,12 +148,12 @@ class TrainingLoop(StockDQN):
         self._update_learning_rate(optimizer)
         if isinstance(buffer, PartitionedReplayBuffer):
             buffer.set_progress(1 - self._current_progress_remaining)
-        prioritized = replay.is_prioritized(buffer)
+        prioritized, fixed_loss = replay.is_prioritized(buffer), self._fixed_loss()
         total_loss: Any = 0.0
         for lesson in self._lessons(gradient_steps, batch_size):
             self._online.set_training_mode(True)
             loss, td_errors = self._updater.step(
-                lesson.arguments, self._online, optimizer, self.max_grad_norm, self._fixed_loss()
+                lesson.arguments, self._online, optimizer, self.max_grad_norm, fixed_loss
             )
             total_loss += loss.item() if loss.is_cpu else loss  # reading it would wait for the device
             if prioritized:

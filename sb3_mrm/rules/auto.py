@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_mrm.jit import entry_kernel
+from sb3_mrm.jit import entry_kernel, pointer_to
 from sb3_mrm.rules.labeller import Arrivals, Labeller
 
 _SIGNS = 4
 _MOST_ENTRIES_READ = 256  # Per Dict key, so that an image costs no more than a vector.
+_THE_STATE = [np.zeros(1, np.int64)]
 
 
 def _entry_counts(space: spaces.Space) -> list[int]:
@@ -35,7 +36,7 @@ class StateLabeller(Labeller):
         self._partitions = partition_count(space)
 
     def label(self, arrivals: Arrivals, positions: np.ndarray) -> None:
-        positions[: arrivals.count] = arrivals.observations()[0].ravel() % self._partitions
+        positions[: arrivals.count] = arrivals.features(_THE_STATE)[:, 0] % self._partitions
 
 
 class SignLabeller(Labeller):
@@ -55,15 +56,9 @@ class SignLabeller(Labeller):
         width = sum(map(len, self.entries))
         self.directions = np.eye(width) if width <= _SIGNS else generator.normal(size=(width, _SIGNS))
         self.moments = np.zeros((width, 3))  # Count, mean and summed squared deviation of each entry.
-        self._sums = np.zeros(_SIGNS)
 
     def label(self, arrivals: Arrivals, positions: np.ndarray) -> None:
-        parts = []
-        for part, entries in zip(arrivals.observations(), self.entries, strict=True):
-            part = part.reshape(arrivals.count, -1)
-            parts.append(part if part.shape[1] == len(entries) else part.take(entries, axis=1))
-        features = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
-        _label_by_signs(features.astype(np.float64), self.moments, self.directions, self._sums, positions)
+        _label_by_signs(arrivals.features(self.entries), self.moments, self.directions, positions)
 
     def state(self) -> dict[str, Any]:
         return {"entries": self.entries, "directions": self.directions, "moments": self.moments}
@@ -71,25 +66,26 @@ class SignLabeller(Labeller):
 
 @entry_kernel
 def _label_by_signs(
-    features: np.ndarray, moments: np.ndarray, directions: np.ndarray, sums: np.ndarray, positions: np.ndarray
+    features: np.ndarray, moments: np.ndarray, directions: np.ndarray, positions: np.ndarray
 ) -> None:
-    signs = directions.shape[1]
+    width, signs = directions.shape
+    flat = pointer_to(moments, 0)  # With a known stride and no branch, the loop below is vectorised.
     for row in range(len(features)):
-        for sign in range(signs):
-            sums[sign] = 0.0
-        for entry in range(features.shape[1]):
-            value = features[row, entry]
-            if not abs(value) < 1e100:  # NaN or infinity would spoil the mean for good.
-                continue
-            before = value - moments[entry, 1]
-            moments[entry, 0] += 1
-            moments[entry, 1] += before / moments[entry, 0]
-            deviation = value - moments[entry, 1]
-            moments[entry, 2] += before * deviation
-            if moments[entry, 2] > 0:
-                score = deviation * math.sqrt(moments[entry, 0] / moments[entry, 2])
-                for sign in range(signs):
-                    sums[sign] += score * directions[entry, sign]
+        scores = features[row]
+        for entry in range(width):
+            count, mean, squares = flat[3 * entry], flat[3 * entry + 1], flat[3 * entry + 2]
+            is_finite = abs(scores[entry]) < 1e100  # NaN or infinity would spoil the mean for good.
+            value = scores[entry] if is_finite else mean
+            before = value - mean
+            mean += before / (count + 1)
+            count += is_finite
+            squares += before * (value - mean)
+            flat[3 * entry], flat[3 * entry + 1], flat[3 * entry + 2] = count, mean, squares
+            score = (value - mean) * math.sqrt(count / squares)
+            scores[entry] = score if squares > 0 else 0.0
         positions[row] = 0
         for sign in range(signs):
-            positions[row] += (sums[sign] > 0) << sign
+            total = 0.0
+            for entry in range(width):
+                total += scores[entry] * directions[entry, sign]
+            positions[row] += (total > 0) << sign

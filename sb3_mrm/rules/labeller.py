@@ -31,20 +31,19 @@ class Transition(NamedTuple):
 
 
 Rule = Callable[[Transition], Label]
+Unscale = Callable[[np.ndarray], np.ndarray]  # From stored actions to the env's, as a new array.
 
 
 class Arrivals(Protocol):
     """The windows that one ``add`` closed. Each view of them is built only when asked for."""
 
     count: int
+    outcomes: np.ndarray  # Its first rows have each window's ``reward``, ``length`` and ``terminated``.
 
-    def transitions(self) -> list[Transition]: ...
+    def transitions(self, unscale: Unscale | None) -> list[Transition]: ...
 
-    def observations(self) -> list[np.ndarray]:
-        """The windows' first observations: an array per Dict key, or one array."""
-
-    def outcomes(self) -> list[tuple[float, bool]]:
-        """Each window's reward per step, and whether it terminated."""
+    def features(self, entries: Sequence[np.ndarray]) -> np.ndarray:
+        """A row of floats from each window's first observation: these entries of each flattened Dict key."""
 
 
 def plain_label(label: Label) -> Label:
@@ -54,9 +53,11 @@ def plain_label(label: Label) -> Label:
     return json.loads(label) if isinstance(label, str) and _JSON_SCALAR.fullmatch(label) else label
 
 
-def _outline(state: dict[str, Any]) -> dict[str, Any]:
-    """What a kernel relies on: the names, and each array's shape and dtype."""
-    return {name: isinstance(v, np.ndarray) and (v.shape, v.dtype) for name, v in state.items()}
+def _outline(value: Any) -> Any:
+    """What a kernel relies on in a labeller's attribute: each array's shape and dtype."""
+    if isinstance(value, list):
+        return list(map(_outline, value))
+    return isinstance(value, np.ndarray) and (value.shape, value.dtype)
 
 
 class Labeller:
@@ -71,7 +72,8 @@ class Labeller:
 
     def with_state(self, state: dict[str, Any]) -> "Labeller":
         """An independent labeller that has learned ``state``."""
-        if _outline(state) != _outline(self.state()):
+        own = self.state()
+        if state.keys() != own.keys() or any(_outline(state[name]) != _outline(own[name]) for name in own):
             raise ValueError("the rule's statistics do not fit the observations")
         labeller = copy.copy(self)
         vars(labeller).update(copy.deepcopy(state))
@@ -84,17 +86,15 @@ class FunctionLabeller(Labeller):
     def __init__(self, rule: Rule, labels: Sequence[Label], action_space: spaces.Space) -> None:
         self._rule = rule
         # SB3's algorithms hand a buffer their Box actions scaled to [-1, 1].
-        self._unscaling = None
+        self._unscale: Unscale | None = None
         if isinstance(action_space, spaces.Box) and action_space.is_bounded():
             low, high = action_space.low, action_space.high
-            self._unscaling = (high + low) / 2, (high - low) / 2
+            centre, reach = (high + low) / 2, (high - low) / 2
+            self._unscale = lambda actions: centre + reach * actions
         self._position_of = {label: position for position, label in enumerate(labels)}
 
     def label(self, arrivals: Arrivals, positions: np.ndarray) -> None:
-        for row, transition in enumerate(arrivals.transitions()):
-            if self._unscaling is not None:
-                centre, reach = self._unscaling
-                transition = transition._replace(action=centre + reach * transition.action)
+        for row, transition in enumerate(arrivals.transitions(self._unscale)):
             try:
                 label = self._rule(transition)
             # Never a ValueError: the Zoo would count it as a pruned trial and hide the fault.

@@ -102,6 +102,35 @@ def test_auto_spreads_any_large_space_over_sixteen_partitions(space):
     assert max(Counter(labels).values()) < 80
 
 
+def test_auto_reads_each_dict_key_in_its_own_dtype():
+    dtypes = {"a": np.uint8, "b": np.float16, "c": np.float16, "d": np.int64}
+    space = spaces.Dict({key: spaces.Box(0, 200, (1,), dtype) for key, dtype in dtypes.items()})
+    values = np.random.default_rng(0).integers(200, size=(100, 4))
+    expected = (values > np.cumsum(values, axis=0) / np.arange(1, 101)[:, None]) @ [1, 2, 4, 8]
+    observations = [dict(zip(dtypes, row[:, None], strict=True)) for row in values]
+    assert labels_given(space, observations) == (16, expected.tolist())
+
+
+@pytest.mark.parametrize("lay_out", [np.copy, np.asfortranarray, lambda x: np.repeat(x, 2, axis=0)[::2]])
+def test_a_rule_may_keep_and_change_what_it_sees_and_the_caller_may_reuse_its_arrays(lay_out):
+    seen = []
+
+    def keep(t):
+        seen.append((t.obs.tolist(), t.next_obs))
+        t.obs[...] = 0
+        return 0
+
+    frames = np.arange(2 * 3 * 4 * 5, dtype=np.uint8).reshape(2, 3, 4, 5)
+    space = spaces.Box(0, 255, (4, 5), np.uint8)
+    buffer = PartitionedReplayBuffer(9, space, ACTIONS, n_envs=3, rule=keep, quotas=[1])
+    obs, next_obs = lay_out(frames[0]), lay_out(frames[1])
+    buffer.add(obs, next_obs, [0] * 3, [0] * 3, [False] * 3, [{}] * 3)
+    obs[...] = next_obs[...] = 0
+    stored = buffer.transitions(0)
+    np.testing.assert_array_equal([stored.observations, stored.next_observations], frames)
+    np.testing.assert_array_equal(list(zip(*seen, strict=True)), frames)
+
+
 def test_auto_recovers_from_a_nan():
     assert labels_given(spaces.Box(-9, 9, (1,)), [[0], [np.nan], [np.inf], [2], [-2]]) == (2, [0, 0, 0, 1, 0])
 
