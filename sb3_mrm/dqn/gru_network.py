@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BaseModel
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, create_mlp
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureCNN, create_mlp
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
+
+_FRAMES_AT_ONCE = 64  # more fall out of the processor's cache, and take up to twice as long each
 
 
 class Unrolled(NamedTuple):
@@ -109,7 +111,7 @@ class GruQNetwork(BaseModel):
         n = len(states)
         hidden, last_actions, last_features = states[None].split_with_sizes(self.state_sizes, -1)
         rows = map_observations(lambda part: part.flatten(0, 1), observations)
-        features = self.extract_features(rows, self.features_extractor)
+        features = self._features(rows)
         inputs = features = features.reshape(-1, n, features.shape[-1])
         if self.differences:
             # No previous action means no previous observation, and so a difference of zero.
@@ -130,6 +132,12 @@ class GruQNetwork(BaseModel):
         """Return the states after taking ``actions``, of shape ``(n,)``, at the last step."""
         last_features = unrolled.inputs[-1, :, : self.state_sizes[-1]]
         return th.cat([*unrolled.hidden.unbind(), self._one_hot(actions), last_features], -1)
+
+    def _features(self, rows: Any) -> th.Tensor:
+        extractor = self.features_extractor
+        if type(extractor) is NatureCNN and rows.is_cpu and len(rows) > _FRAMES_AT_ONCE:
+            return th.cat([self.extract_features(part, extractor) for part in rows.split(_FRAMES_AT_ONCE)])
+        return self.extract_features(rows, extractor)
 
     def _one_hot(self, actions: th.Tensor) -> th.Tensor:
         return nn.functional.one_hot(actions, self.n_actions).float()

@@ -7,7 +7,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.torch_layers import FlattenExtractor
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.dqn.policies import QNetwork
@@ -35,6 +35,7 @@ class QFunction:
         self.parameters: list[th.Tensor] = list(network.parameters())
         self.device = network.device
         self.is_plain = _is_plain(network)
+        self._keys = list(getattr(network.features_extractor, "extractors", ())) if self.is_plain else []
         self._layers = _in_pairs(self.parameters)
         on_numpy = self.is_plain and self.device.type == "cpu"
         self._numpy_rows = _NUMPY_LIMIT // sum(map(th.numel, self.parameters)) if on_numpy else 0
@@ -45,7 +46,10 @@ class QFunction:
     def __call__(self, observations: PyTorchObs) -> th.Tensor:
         if not self.is_plain:
             return self.network(observations)
-        values = observations.float().flatten(1)  # type: ignore[union-attr]
+        if isinstance(observations, dict):
+            values = th.cat([observations[key].float().flatten(1) for key in self._keys], 1)
+        else:
+            values = observations.float().flatten(1)
         for weight, bias in self._layers[:-1]:
             values = nn.functional.linear(values, weight, bias).relu_()
         return nn.functional.linear(values, *self._layers[-1])
@@ -74,6 +78,9 @@ class QFunction:
 
     def evaluate(self, observations: Observation) -> np.ndarray:
         """Return the Q-values of a batch of observations, in evaluation mode."""
+        if self._numpy_rows and isinstance(observations, dict):
+            parts = [observations[key].reshape(len(observations[key]), -1) for key in self._keys]
+            observations = np.concatenate(parts, axis=1, dtype=np.float32)
         if not self._numpy_rows or len(observations) > self._numpy_rows:
             self.set_training_mode(False)
             return self.detached(obs_as_tensor(observations, self.device)).cpu().numpy()
@@ -95,11 +102,17 @@ def _in_pairs(parameters: list[th.Tensor]) -> list[tuple[th.Tensor, th.Tensor]]:
 
 
 def _is_plain(network: QNetwork) -> bool:
+    if type(network) is not QNetwork:
+        return False
     space = network.observation_space
-    if type(network) is not QNetwork or not isinstance(space, spaces.Box) or is_image_space(space):
+    parts: list[spaces.Space] = [space]
+    extractor: list[type] = [FlattenExtractor]
+    if isinstance(space, spaces.Dict) and network.device.type == "cpu":  # CUDA graphs take no dicts
+        parts, extractor = list(space.values()), [CombinedExtractor, nn.ModuleDict]
+    if not all(isinstance(part, spaces.Box) and not is_image_space(part) for part in parts):
         return False
     modules = list(network.modules())
-    stock = [QNetwork, FlattenExtractor, nn.Flatten, nn.Sequential]
+    stock: list[type] = [QNetwork, *extractor, *[nn.Flatten] * len(parts), nn.Sequential]
     stock += [nn.Linear, nn.ReLU] * len(network.net_arch) + [nn.Linear]
     return (
         [type(module) for module in modules] == stock

@@ -97,7 +97,7 @@ class QMixDQN(DQN):
 
     def _mixed_actions(self, observations: Observation, deterministic: bool) -> np.ndarray:
         values = self._online.evaluate(observations)
-        n_envs, n_actions = values.shape
+        n_envs = len(values)
         if self.mixing != "none":
             share = 0.5 if deterministic or self.mixing == "equal" else np.random.random((n_envs, 1))
             values = values + share * (self._second.evaluate(observations) - values)
@@ -105,9 +105,7 @@ class QMixDQN(DQN):
             return values.argmax(1)
         if self.exploration == "epsilon_greedy":
             return self._explore(values.argmax(1))
-        bonus = self.exploration_rate * self.one_hot_scale
-        for row in range(n_envs):  # quicker than fancy indexing at the usual numbers of envs
-            values[row, int(np.random.random() * n_actions)] += bonus
+        values[np.arange(n_envs), self._random_actions(n_envs)] += self.exploration_rate * self.one_hot_scale
         return values.argmax(1)
 
     def _sync_networks(self) -> None:

@@ -1,5 +1,6 @@
 """Stepping a vectorised env without SB3's deep copies."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
@@ -14,13 +15,13 @@ _IMMUTABLE = (type(None), bool, int, float, str, np.number, np.bool_)
 
 def step_function(env: VecEnv) -> Callable[[np.ndarray], VecEnvStepReturn]:
     """Return a function with the results of ``env.step``, which is quicker for a bare ``DummyVecEnv``."""
-    if type(env) is DummyVecEnv and env.keys == [None] and not vars(env).keys() & {"step", "step_wait"}:
-        return partial(_step_in_process, env)
-    return env.step
+    is_bare = type(env) is DummyVecEnv and not vars(env).keys() & {"step", "step_wait"}
+    return partial(_step_in_process, env) if is_bare else env.step  # type: ignore[arg-type]
 
 
 def _step_in_process(vec_env: DummyVecEnv, actions: np.ndarray) -> VecEnvStepReturn:
-    observations, rewards, dones = vec_env.buf_obs[None], vec_env.buf_rews, vec_env.buf_dones  # type: ignore[index]
+    parts: dict[Any, np.ndarray] = vec_env.buf_obs
+    whole, rewards, dones = parts.get(None), vec_env.buf_rews, vec_env.buf_dones
     infos = []
     for index, env in enumerate(vec_env.envs):
         observation, rewards[index], terminated, truncated, info = env.step(actions[index])
@@ -30,9 +31,14 @@ def _step_in_process(vec_env: DummyVecEnv, actions: np.ndarray) -> VecEnvStepRet
         if done:
             info["terminal_observation"] = deepcopy(observation)
             observation, vec_env.reset_infos[index] = env.reset()
-        observations[index] = observation
+        if whole is None:
+            for key, part in parts.items():
+                part[index] = observation[key]
+        else:
+            whole[index] = observation
         infos.append(info)
-    return observations.copy(), rewards.copy(), dones.copy(), infos
+    copies = OrderedDict((key, part.copy()) for key, part in parts.items()) if whole is None else whole.copy()
+    return copies, rewards.copy(), dones.copy(), infos
 
 
 def _copy_info(info: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import stable_baselines3 as sb3
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.buffers import NStepReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
@@ -16,6 +17,7 @@ from tests.dqn.helpers import (
     ALGORITHMS,
     AwkwardExtractor,
     Counter,
+    Noise,
     Watch,
     assert_same_weights,
     build,
@@ -109,6 +111,16 @@ def test_steps_are_safe_from_envs_that_reuse_their_objects():
     assert first[0].tolist() == [[0, 1]] and first[3][0]["nested"][0].tolist() == [0, 1]
     assert second[3][0]["terminal_observation"].tolist() == [0, 2]
     assert "terminal_observation" not in third[3][0]
+
+
+def test_steps_with_dict_observations_equal_sb3s():
+    def make():
+        return Noise(spaces.Dict(a=spaces.Box(0, 1, (2,)), b=spaces.Discrete(9)))
+
+    ours, stock = (DummyVecEnv([make, make]) for _ in range(2))
+    np.testing.assert_equal(ours.reset(), stock.reset())
+    steps = [[step(np.zeros(2, int)) for _ in range(12)] for step in (step_function(ours), stock.step)]
+    np.testing.assert_equal(*steps)
 
 
 @pytest.mark.parametrize("n_envs", [1, 8])

@@ -255,3 +255,11 @@ def test_previous_reward(space):
     rewards = [each["previous_reward"][0] if isinstance(each, dict) else each[-1] for each in observations]
     assert rewards == [0, 1, 0]
     check_env(PreviousReward(gym.make("CartPole-v1")), skip_render_check=True)
+
+
+def test_many_frames_at_once_give_each_sequences_own_values():
+    network = build(RecurrentDDQN, Noise(spaces.Box(0, 255, (1, 36, 36), np.uint8)), "Cnn").q_net
+    frames, actions = th.randint(256, (5, 30, 1, 36, 36), dtype=th.uint8), th.randint(3, (4, 30))
+    states = th.zeros(30, sum(network.state_sizes))
+    alone = [network(frames[:, [n]], actions[:, [n]], states[[n]]).q_values for n in range(30)]
+    th.testing.assert_close(network(frames, actions, states).q_values, th.cat(alone, 1))

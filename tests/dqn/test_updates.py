@@ -6,16 +6,26 @@ import numpy as np
 import pytest
 import stable_baselines3 as sb3
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.utils import obs_as_tensor
 from torch import nn
 
 from sb3_mrm import DQN, PartitionedReplayBuffer, PrioritizedReplayBuffer
 from sb3_mrm.dqn import replay
 from sb3_mrm.dqn.networks import QFunction
 from sb3_mrm.dqn.targets import greedy_values, sequence_priorities, td_loss, td_targets
-from tests.dqn.helpers import DEVICES, AwkwardExtractor, Counter, assert_same_weights, build, weights_of
+from tests.dqn.helpers import (
+    DEVICES,
+    AwkwardExtractor,
+    Counter,
+    Noise,
+    assert_same_weights,
+    build,
+    weights_of,
+)
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 
@@ -166,6 +176,18 @@ def test_plain_networks_skip_the_modules_and_agree_with_them(rows):
     function, observations = QFunction(network), np.random.default_rng(0).normal(size=(rows, 4))
     assert function.is_plain
     expected = network(th.as_tensor(observations)).detach().numpy()
+    np.testing.assert_allclose(function.evaluate(observations), expected, **CLOSE)
+
+
+@pytest.mark.parametrize("rows", [1, 300])
+@pytest.mark.parametrize("last", [spaces.Box(0, 9, (2, 3), np.int64), spaces.Discrete(3)])
+def test_dict_networks_agree_with_their_modules(rows, last):
+    space = spaces.Dict([("z", spaces.Box(0, 1, (2,), np.float64)), ("a", last)])
+    network = build(DQN, Noise(space), "MultiInput").q_net
+    function = QFunction(network)
+    assert function.is_plain == isinstance(last, spaces.Box)
+    observations = {key: np.stack([space[key].sample() for _ in range(rows)]) for key in ("a", "z")}
+    expected = network(obs_as_tensor(observations, "cpu")).detach().numpy()
     np.testing.assert_allclose(function.evaluate(observations), expected, **CLOSE)
 
 

@@ -84,6 +84,7 @@ def test_the_window_shows_each_step_and_closes(game):
         (BallAvoider, {"n_balls": -1}),
         (BallAvoider, {"n_balls": 10**400}),
         (BallAvoider, {"n_balls": True}),
+        (BallAvoider, {"n_balls": np.True_}),
         (BallAvoider, {"player_speed": 2.5}),
         (BallAvoider, {"max_ball_speed": float("nan")}),
         (BallAvoider, {"render_mode": "ansi"}),
