@@ -47,5 +47,6 @@ def find_function(name: str, value: Any) -> Callable[..., Any]:
 
 def suggestion(name: object, known: Iterable[object]) -> str:
     """A sentence that offers the known name nearest to ``name``, or nothing when none is near."""
-    nearest = difflib.get_close_matches(str(name).lower(), [str(each) for each in known], n=1)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+    by_lower_case = {str(each).lower(): str(each) for each in known}
+    nearest = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""

@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import errno
 import gc
 import os
 import sys
@@ -11,7 +12,8 @@ from typing import Any, NoReturn
 
 from sb3_mrm import __version__
 from sb3_mrm.checks import whole_number
-from sb3_mrm.extras import MissingExtraError, require
+from sb3_mrm.extras import MissingExtraError, naming_extras, require
+from sb3_mrm.files import DamagedFileError
 from sb3_mrm.study import limits
 from sb3_mrm.zoo.errors import SettingsError
 from sb3_mrm.zoo.passwords import without_password
@@ -21,6 +23,8 @@ ZOO_COMMANDS = {
     "enjoy": "watch a trained agent with the RL Zoo",
     "record-video": "record a trained agent with the RL Zoo",
 }
+_NO_ROOM = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
+_WHEN_FULL = ". Earlier results are intact; make room and run the same command again."
 
 
 class _Parser(argparse.ArgumentParser):
@@ -41,6 +45,9 @@ def _whole(low: int, high: int) -> Callable[[str], int]:
 def _add_shared(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", type=Path, required=True, metavar="DIR", help="the same command continues in this folder")
+    add("--algo", help="the Zoo's name of the algorithm (mrm_dqn, or sac for continuous actions)")
+    add("--rule", help="instead of the block's: a built-in rule, info:KEY or MODULE.FUNCTION")
+    add("--quotas", nargs="+", default=[], metavar="LABEL:SHARE", help="instead of the block's or the rule's")
     add("--jobs", type=_whole(1, limits.JOBS), metavar="J", help="runs at once (1, or one per Dask worker)")
     add("--scheduler", metavar="ADDRESS", help="send the runs to this Dask scheduler")
     add("--first-seed", type=_whole(0, limits.SEED), metavar="S", help="seeds count up from here (0)")
@@ -65,20 +72,16 @@ def build_parser() -> argparse.ArgumentParser:
     add = study.add_argument
     add("study", nargs="?", metavar="NAME|FILE", help="a study that comes with sb3-mrm, or a study file")
     add("--env", metavar="ID", help="without a file: compare uniform, prioritized and partitioned replay")
-    add("--algo", help="the Zoo's name of the algorithm (mrm_dqn, or sac for continuous actions)")
     add("--seeds", type=seeds, metavar="N", help="runs per arm (5)")
     add("--arms", nargs="+", metavar="ARM", help="run and report only these arms")
     _add_shared(study)
 
     tune = commands.add_parser("tune", help="search a rule's quotas, and test the winner on fresh seeds")
     add = tune.add_argument
-    add("--algo", required=True, help="the Zoo's name of the algorithm")
     add("--env", required=True, metavar="ID")
     add("--trials", type=_whole(1, limits.TRIALS), required=True, metavar="N", help="in the whole search")
     add("--seeds", type=seeds, default=3, metavar="K", help="runs per trial (3)")
     add("--final-seeds", type=seeds, metavar="N", help="fresh runs per arm of the comparison (3 x K)")
-    add("--rule", help="use this rule instead of the block's")
-    add("--quotas", nargs="+", default=[], metavar="LABEL:SHARE", help="start from these quotas")
     add("--search", nargs="+", default=[], choices=["capacities", "bias_correction"], help="beside quotas")
     add("--storage", metavar="URL", help="a database through which several machines share the search")
     add("--heartbeat", type=_whole(1, 3600), metavar="SECONDS", help="three missed free a trial (20)")
@@ -95,14 +98,16 @@ def main(arguments: list[str] | None = None) -> int:
     if os.getcwd() not in sys.path:  # users' envs and rules, as under ``python -m``
         sys.path.insert(0, os.getcwd())
     try:
-        if arguments and arguments[0] in ZOO_COMMANDS:
-            from sb3_mrm.zoo.launcher import launch
+        with naming_extras():
+            if arguments and arguments[0] in ZOO_COMMANDS:
+                from sb3_mrm.zoo.launcher import launch
 
-            launch(arguments[0].replace("-", "_"), arguments[1:])
-            return 0
-        return _run(**vars(build_parser().parse_args(arguments)))
-    except (SettingsError, MissingExtraError, OSError) as error:
-        print(without_password(f"sb3-mrm: error: {error}"), file=sys.stderr)
+                launch(arguments[0].replace("-", "_"), arguments[1:])
+                return 0
+            return _run(**vars(build_parser().parse_args(arguments)))
+    except (SettingsError, MissingExtraError, DamagedFileError, OSError) as error:
+        advice = _WHEN_FULL if getattr(error, "errno", None) in _NO_ROOM else ""
+        print(without_password(f"sb3-mrm: error: {error}{advice}"), file=sys.stderr)
         return 1 if isinstance(error, OSError) else 2
     except KeyboardInterrupt:
         again = "" if arguments[0] in ZOO_COMMANDS else " The same command continues from the finished runs."

@@ -1,7 +1,13 @@
 """Imports of optional dependencies."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
+
+from gymnasium.error import DependencyNotInstalled
+
+_EXTRA_OF = {"Box2D": "box2d", "pygame": "render"}
 
 
 class MissingExtraError(ImportError):
@@ -13,7 +19,24 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        raise MissingExtraError(
-            f"This needs {error.name}, which comes with sb3-mrm's '{extra}' extra. "
-            f'In a clone of sb3-mrm, run: pip install ".[{extra}]"'
-        ) from error
+        raise _missing(error.name, extra) from error
+
+
+@contextmanager
+def naming_extras() -> Iterator[None]:
+    """Where Gymnasium misses a library, say which of our extras brings it."""
+    try:
+        yield
+    except Exception as error:
+        for link in (error, error.__cause__):
+            for library, extra in _EXTRA_OF.items():
+                if isinstance(link, DependencyNotInstalled) and str(link).startswith(library):
+                    raise _missing(library, extra) from error
+        raise
+
+
+def _missing(library: str | None, extra: str) -> MissingExtraError:
+    return MissingExtraError(
+        f"This needs {library}, which comes with sb3-mrm's '{extra}' extra. "
+        f'Run: pip install "sb3-mrm[{extra}]"'
+    )

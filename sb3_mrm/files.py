@@ -1,11 +1,32 @@
-"""Writing a file whole or not at all."""
+"""Writing a file whole or not at all, and naming one that is not whole."""
 
 import os
+import pickle
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
+
+_SB3_ON_DAMAGE = re.compile("^No data found in the saved file|wasn't a zip-file$")
+
+
+class DamagedFileError(ValueError):
+    """A saved model or buffer cannot be read to its end."""
+
+
+@contextmanager
+def reading(path: Any) -> Iterator[None]:
+    """Load one of SB3's files inside this."""
+    try:
+        yield
+    except (EOFError, pickle.UnpicklingError, AssertionError, ValueError) as error:
+        if isinstance(error, AssertionError | ValueError) and not _SB3_ON_DAMAGE.search(str(error)):
+            raise
+        raise DamagedFileError(
+            f"{path} is cut short or damaged ({error}). Use another copy, or an earlier checkpoint."
+        ) from error
 
 
 @contextmanager
@@ -20,7 +41,16 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        error.filename = str(path)
+        raise
     finally:
+        partial.unlink(missing_ok=True)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Clear what killed processes left. No other may be writing in the folder."""
+    for partial in folder.glob(".*.[0-9]*.partial"):
         partial.unlink(missing_ok=True)
 
 

@@ -95,8 +95,9 @@ class Sampler:
         )
         if outcome == _BAD_ERROR:
             raise ValueError(
-                "td_errors holds NaN or infinity, so training has diverged; try a lower learning rate or "
-                "smaller rewards. No priority was changed."
+                "td_errors holds NaN or infinity. Either an observation does, which SB3's VecCheckNan finds, "
+                "or training has diverged and needs a lower learning rate or smaller rewards. No priority "
+                "was changed."
             )
         if outcome == _BAD_HANDLE:
             raise ValueError(_NOT_HANDLES)

@@ -1,31 +1,36 @@
 """Deep Q-learning with SB3's interface."""
 
 import io
+import math
 import pathlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
-from stable_baselines3.common.utils import LinearSchedule, get_parameters_by_name
+from stable_baselines3.common.utils import get_parameters_by_name
 from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 from stable_baselines3.her import HerReplayBuffer
 
+from sb3_mrm.buffers.engine import MAX_BATCH_ROWS
+from sb3_mrm.buffers.settings import MAX_BUFFER_SIZE, MAX_WINDOW
 from sb3_mrm.checks import find_function, real_number, whole_number
 from sb3_mrm.dqn import replay
 from sb3_mrm.dqn.gru_policies import MlpGruPolicy
 from sb3_mrm.dqn.loop import Lesson, TrainingLoop
 from sb3_mrm.dqn.networks import Observation, glorot_init
-from sb3_mrm.dqn.settings import Interval, as_interval, check_choice
+from sb3_mrm.dqn.settings import Interval, as_interval, choice, epsilon_schedule
 from sb3_mrm.dqn.symmetries import check_symmetry
 from sb3_mrm.dqn.targets import LOSSES, greedy_values, td_loss, td_targets
 from sb3_mrm.dqn.update import Updater
-from sb3_mrm.files import save_whole
+from sb3_mrm.files import reading, save_whole
 
 FORMAT_VERSION = 1
+SelfDQN = TypeVar("SelfDQN", bound="DQN")
 
 
 class DQN(TrainingLoop):
@@ -114,6 +119,7 @@ class DQN(TrainingLoop):
         self.format_version = FORMAT_VERSION
         self._episodes_just_ended = 0
         if _init_setup_model:
+            self._check_limits()
             self._setup_model()
 
     def predict(
@@ -131,6 +137,14 @@ class DQN(TrainingLoop):
         """Save as SB3 does. An existing file is replaced only once the new one is complete."""
         save_whole(super().save, "zip", path, *args, **kwargs)
 
+    @classmethod
+    def load(
+        cls: type[SelfDQN], path: str | pathlib.Path | io.BufferedIOBase, *args: Any, **kwargs: Any
+    ) -> SelfDQN:
+        """Load as SB3 does, naming a file that is cut short."""
+        with reading(path):
+            return super().load(path, *args, **kwargs)
+
     def save_replay_buffer(self, path: str | pathlib.Path | io.BufferedIOBase) -> None:
         """Save the buffer, replacing an existing file as :meth:`save` does."""
         save_whole(super().save_replay_buffer, "pkl", path)
@@ -141,12 +155,25 @@ class DQN(TrainingLoop):
         """Load a buffer as SB3 does, keeping the current one if the saved one does not fit the model."""
         current = self.replay_buffer
         try:
-            super().load_replay_buffer(path, truncate_last_traj)
+            with reading(path):
+                super().load_replay_buffer(path, truncate_last_traj)
             replay.check_replacement(current, self.replay_buffer, self.gamma)
         except Exception:
             self.replay_buffer = current
             raise
         replay.close_windows(self.replay_buffer)
+
+    def _check_limits(self) -> None:
+        """Refuse what no new model should have. A saved one opens whatever it was given."""
+        for name, most in {
+            "buffer_size": MAX_BUFFER_SIZE,
+            "batch_size": MAX_BATCH_ROWS,
+            "n_steps": MAX_WINDOW,
+        }.items():
+            whole_number(name, getattr(self, name), 1, most)
+        self.exploration_fraction = real_number("exploration_fraction", self.exploration_fraction, 0)
+        if self.max_grad_norm != math.inf:
+            self.max_grad_norm = real_number("max_grad_norm (inf for no clipping)", self.max_grad_norm, 1e-30)
 
     def _check_settings(self) -> None:
         """Check and tidy the settings; ``load`` can override any of them, so the constructor is too early."""
@@ -156,10 +183,10 @@ class DQN(TrainingLoop):
         if self.action_space.start != 0:  # type: ignore[attr-defined]
             raise ValueError(f"Actions must start at 0, unlike {self.action_space}: shift them in a wrapper")
         self._check_policy()
-        check_choice("loss", self.loss, LOSSES)
-        check_choice("weight_init", self.weight_init, ("default", "glorot"))
-        check_choice("double_q", self.double_q, (False, True))
-        check_choice("compile", self.compile, (False, True))
+        self.loss = choice("loss", self.loss, LOSSES)
+        self.weight_init = choice("weight_init", self.weight_init, ("default", "glorot"))
+        self.double_q = choice("double_q", self.double_q, (False, True))
+        self.compile = choice("compile", self.compile, (False, True))
         for name in ("buffer_size", "batch_size", "n_steps"):
             setattr(self, name, whole_number(name, getattr(self, name), 1))
         self.learning_starts = int(real_number("learning_starts", self.learning_starts, 0))
@@ -170,6 +197,12 @@ class DQN(TrainingLoop):
             setattr(self, name, as_interval(name, getattr(self, name)))
         self._convert_train_freq()
 
+    def _get_policy_from_name(self, policy_name: str) -> type[BasePolicy]:
+        if policy_name not in self.policy_aliases:
+            known = ", ".join(self.policy_aliases)
+            raise ValueError(f"{type(self).__name__} has no policy {policy_name!r}: use one of {known}")
+        return self.policy_aliases[policy_name]
+
     def _check_policy(self) -> None:
         if issubclass(self.policy_class, MlpGruPolicy):
             raise ValueError(f"{self.policy_class.__name__} needs RecurrentDDQN, not {type(self).__name__}")
@@ -178,9 +211,7 @@ class DQN(TrainingLoop):
         self._check_settings()
         self._setup_lr_schedule()
         self.set_random_seed(self.seed)
-        self.exploration_schedule = LinearSchedule(
-            self.exploration_initial_eps, self.exploration_final_eps, self.exploration_fraction
-        )
+        self.exploration_schedule = epsilon_schedule(self, self.exploration_initial_eps)
         self.policy = self.policy_class(  # type: ignore[assignment]
             self.observation_space, self.action_space, self.lr_schedule, **self.policy_kwargs
         ).to(self.device)

@@ -13,7 +13,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from sb3_mrm.checks import whole_number
 from sb3_mrm.dqn.gru_network import GruQNetwork, map_observations
 from sb3_mrm.dqn.networks import Observation
-from sb3_mrm.dqn.settings import check_choice
+from sb3_mrm.dqn.settings import choice
 
 Explore = Callable[[np.ndarray], np.ndarray]
 
@@ -67,7 +67,7 @@ class MlpGruPolicy(DQNPolicy):
             "skip_connection": skip_connection,
         }
         for name, value in switches.items():
-            check_choice(name, value, (False, True))
+            choice(name, value, (False, True))
         self.gru_args: dict[str, Any] = {
             "encoder_arch": list(encoder_arch),
             "gru_hidden_size": whole_number("gru_hidden_size", gru_hidden_size, 1),

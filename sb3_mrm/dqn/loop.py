@@ -25,7 +25,7 @@ from sb3_mrm.dqn import replay
 from sb3_mrm.dqn.networks import QFunction, blend
 from sb3_mrm.dqn.settings import Interval
 from sb3_mrm.dqn.stepping import step_function
-from sb3_mrm.dqn.update import Updater
+from sb3_mrm.dqn.update import Updater, check_loss
 
 SelfLoop = TypeVar("SelfLoop", bound="TrainingLoop")
 
@@ -161,7 +161,7 @@ class TrainingLoop(StockDQN):
         self._online.set_training_mode(False)
         self._n_updates += gradient_steps
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        self.logger.record("train/loss", float(total_loss) / max(gradient_steps, 1))
+        self.logger.record("train/loss", check_loss(float(total_loss)) / max(gradient_steps, 1))
 
     @abstractmethod
     def _lessons(self, gradient_steps: int, batch_size: int) -> Iterator[Lesson]:

@@ -12,7 +12,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from sb3_mrm.checks import real_number
 from sb3_mrm.dqn.dqn import DQN
 from sb3_mrm.dqn.networks import Observation, QFunction, blend
-from sb3_mrm.dqn.settings import Interval, as_interval, check_choice
+from sb3_mrm.dqn.settings import Interval, as_interval, choice
 
 
 class QMixDQN(DQN):
@@ -69,9 +69,9 @@ class QMixDQN(DQN):
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        check_choice("weight_copy", self.weight_copy, ("blend", "mask", "full", "none"))
-        check_choice("mixing", self.mixing, ("random", "equal", "none"))
-        check_choice("exploration", self.exploration, ("one_hot", "epsilon_greedy"))
+        self.weight_copy = choice("weight_copy", self.weight_copy, ("blend", "mask", "full", "none"))
+        self.mixing = choice("mixing", self.mixing, ("random", "equal", "none"))
+        self.exploration = choice("exploration", self.exploration, ("one_hot", "epsilon_greedy"))
         self.one_hot_scale = real_number("one_hot_scale", self.one_hot_scale, 0)
         if self.copy_interval is not None:
             self.copy_interval = as_interval("copy_interval", self.copy_interval)

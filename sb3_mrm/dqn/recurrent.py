@@ -22,7 +22,7 @@ from sb3_mrm.dqn.gru_network import GruQNetwork, map_observations
 from sb3_mrm.dqn.gru_policies import CnnGruPolicy, MlpGruPolicy, MultiInputGruPolicy
 from sb3_mrm.dqn.loop import Lesson
 from sb3_mrm.dqn.networks import Observation
-from sb3_mrm.dqn.settings import Interval, check_choice
+from sb3_mrm.dqn.settings import Interval, choice
 from sb3_mrm.dqn.targets import greedy_values, sequence_priorities, td_loss, td_targets
 
 _STEPS_PER_SCALER_UPDATE = 32
@@ -126,7 +126,7 @@ class RecurrentDDQN(DQN):
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        check_choice("scale_rewards", self.scale_rewards, (False, True))
+        self.scale_rewards = choice("scale_rewards", self.scale_rewards, (False, True))
         self.sequence_length = whole_number("sequence_length", self.sequence_length, 1)
         self.burn_in = whole_number(
             "burn_in (at most sequence_length)", self.burn_in, 0, self.sequence_length

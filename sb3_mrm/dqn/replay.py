@@ -55,8 +55,8 @@ def pass_on(kwargs: dict[str, Any], **settings: Any) -> dict[str, Any]:
 
 
 def check_replacement(current: Any, loaded: Any, gamma: float) -> None:
-    """Refuse a loaded buffer that would train on other targets or shapes than the model's own."""
-    names = ["obs_shape", "action_space", "n_envs", "sequence_length"]
+    """Refuse a loaded buffer that would train on other targets or spaces than the model's own."""
+    names = ["observation_space", "action_space", "n_envs", "sequence_length"]
     names += ["burn_in", "state_size"] if getattr(current, "sequence_length", None) else []
     pairs = {name: [getattr(each, name, None) for each in (current, loaded)] for name in names}
     pairs["n_steps"] = [getattr(each, "n_steps", 1) for each in (current, loaded)]
@@ -68,6 +68,11 @@ def check_replacement(current: Any, loaded: Any, gamma: float) -> None:
                 f"The saved buffer has {name}={found} but the model has {name}={wanted}: "
                 "load it into a model with the settings that it was filled with"
             )
+    if isinstance(current, PartitionedReplayBuffer) and not isinstance(loaded, PartitionedReplayBuffer):
+        raise ValueError(
+            f"The saved buffer has the class {type(loaded).__name__}, which would drop the settings of the "
+            f"model's {type(current).__name__}: route its rows in with model.replay_buffer.extend()"
+        )
 
 
 def close_windows(buffer: ReplayBuffer | None) -> None:

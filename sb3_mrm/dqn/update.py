@@ -57,6 +57,8 @@ class Updater:
             loss, td_errors, gradients = self._graphs.call(recordable, batch, network.parameters, settings)
         else:
             loss, td_errors, gradients = self._gradients(batch, trainable, max_grad_norm)
+        if loss.is_cpu:  # before the weights are spoilt; a GPU is asked once, after its run of steps
+            check_loss(loss.item())
         for parameter, gradient in zip(trainable, gradients, strict=True):
             if gradient is not None:
                 parameter.grad = gradient.contiguous()
@@ -78,6 +80,16 @@ class Updater:
         # A Q-value that the user still holds ties the parameters to a stream that is not being recorded.
         with network.fresh_parameters() as parameters:
             return self._gradients(batch, [each for each in parameters if each.requires_grad], max_norm)
+
+
+def check_loss(loss: float) -> float:
+    """Return the loss if it is finite."""
+    if not math.isfinite(loss):
+        raise ValueError(
+            f"The loss is {loss}: either an observation or a reward is NaN or infinite, which SB3's "
+            "VecCheckNan finds, or training has diverged and needs a lower learning rate or smaller rewards"
+        )
+    return loss
 
 
 def _clipped(gradients: Gradients, squared_norm: th.Tensor, max_norm: float) -> Gradients:

@@ -41,7 +41,7 @@ def resolve_partitions(
         if quotas is None:
             raise ValueError(
                 f"The rule {rule!r} needs quotas: a share of the batch for each label that it returns, "
-                "such as quotas={'crash': 1, 'other': 3}."
+                "such as quotas={'crash': 1, 'other': 3}, or --quotas crash:1 other:3 in study and tune."
             )
         by_label = _by_label("quotas", quotas)
         defaults = BuiltInRule(FunctionLabeller(function, list(by_label), action_space), by_label)

@@ -4,14 +4,14 @@ A run's file is named after its settings' fingerprint and its seed, so changed s
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from sb3_mrm.files import replacing
+from sb3_mrm.files import remove_partial_files, replacing
 from sb3_mrm.study.plan import Arm, Plan
 from sb3_mrm.zoo.errors import Place
 
@@ -21,12 +21,8 @@ OUTPUTS = ("report.html", "runs.csv", "curves.png", "agent.gif")
 
 def write_atomically(path: Path, content: str | bytes) -> None:
     """Replace a file whole, or leave it as it was."""
-    try:
-        with replacing(path) as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-    except OSError as error:
-        advice = "Earlier results are intact; make room and run the same command again"
-        raise OSError(f"cannot write {path}: {error.strerror}. {advice}.") from error
+    with replacing(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
 
 
 @contextmanager
@@ -39,6 +35,8 @@ def claimed(path: Path) -> Iterator[None]:
     except Timeout:
         raise Place(str(path)).error("another command is working here; wait, or use another --out.") from None
     try:
+        for folder in (path, path / "runs"):
+            remove_partial_files(folder)
         yield
     finally:
         lock.release()
@@ -49,12 +47,13 @@ class StudyFolder:
         self.path = path
         self._plan, self._runs = path / "study.json", path / "runs"
 
-    def check_is_ours(self) -> None:
+    def check_is_ours(self, further_outputs: Iterable[str] = ()) -> None:
         """Refuse to write over a later release's folder, or over someone's own files."""
-        if self._plan.exists():
-            self.read_plan()
-        elif theirs := [name for name in OUTPUTS if (self.path / name).exists()]:
-            raise Place(str(self.path)).error(f"no study wrote the {theirs[0]} here; use another --out.")
+        if "plan" in (_read(self._plan) or ()) or any(self._runs.glob("[0-9a-f]" * 16 + "-*.json")):
+            return
+        for name in (self._plan.name, *OUTPUTS, *further_outputs):
+            if (self.path / name).exists():
+                raise Place(str(self.path)).error(f"no study wrote the {name} here; use another --out.")
 
     def write_plan(self, plan: Plan) -> None:
         self._runs.mkdir(exist_ok=True)
@@ -63,7 +62,10 @@ class StudyFolder:
     def read_plan(self) -> Plan:
         stored = _read(self._plan)
         if stored is None or "plan" not in stored:
-            raise Place(str(self._plan)).error("missing or unreadable, so this is not a study's folder.")
+            raise Place(str(self._plan)).error(
+                "missing or unreadable, so this is not a study's folder. If it is, run the study's command "
+                "again; finished runs are kept."
+            )
         return Plan.from_dict(stored["plan"])
 
     def file(self, arm: Arm, seed: int, suffix: str = "json") -> Path:

@@ -9,12 +9,12 @@ import jinja2
 import rich.box
 import rich.console
 import rich.table
-import yaml
 from rich.text import Text
 
 from sb3_mrm.study import plots, tables
 from sb3_mrm.study.folder import OUTPUTS, StudyFolder, write_atomically
 from sb3_mrm.study.results import Results
+from sb3_mrm.zoo.yaml_files import as_yaml
 
 
 def report_command(out: Path) -> int:
@@ -61,7 +61,7 @@ def write_outputs(folder: StudyFolder) -> None:
         unsplit=[one.arm.name for one in results.arms if one.rows and not one.partitions],
         images=images,
         gif=gif and _data_url(gif, "gif"),
-        settings=[yaml.safe_dump(arm.settings, allow_unicode=True, sort_keys=False) for arm in plan.arms],
+        settings=[as_yaml(arm.settings) for arm in plan.arms],
         versions={library: ", ".join(sorted(found)) for library, found in results.versions.items()},
     )
     write_atomically(out / "report.html", page)

@@ -21,6 +21,38 @@ class ArmResults:
     curves: list[dict[str, np.ndarray]] = field(default_factory=list)
     partitions: list[dict[str, dict[str, Any]]] = field(default_factory=list)
     draws: list[np.ndarray] = field(default_factory=list)
+    untrained: int = 0  # runs without a gradient step
+
+    @property
+    def rule(self) -> str | None:
+        """The rule's name, unless the buffer's arguments are a Python expression."""
+        kwargs = self.arm.settings.get("replay_buffer_kwargs") or {}
+        return str(kwargs.get("rule", "auto")) if isinstance(kwargs, dict) else None
+
+    def partition_mean(self, label: str, key: str) -> float:
+        return np.array([run[label][key] for run in self.partitions], float).mean()
+
+    def caveats(self) -> list[str]:
+        """Settings that had no effect."""
+        name = self.arm.name
+        if self.untrained:
+            return [
+                f"{name}: {self.untrained} runs ended before their first gradient step; raise the budget."
+            ]
+        if not self.partitions or (self.rule or "").lower() == "auto":  # it expects to find some empty
+            return []
+        mean, lines = self.partition_mean, []
+        starved = [
+            label for label in self.partitions[0] if mean(label, "sampled_share") < mean(label, "quota") / 2
+        ]
+        if never := [label for label in starved if not mean(label, "arrivals")]:
+            lines.append(f"{name}: the rule never returned {', '.join(never)}.")
+        if few := [label for label in starved if label not in never]:
+            lines.append(
+                f"{name}: {', '.join(few)} held too few rows to fill half its quota. A partition gives a "
+                "batch at most as many rows as it holds, so a higher quota changes little."
+            )
+        return lines
 
 
 class Results:
@@ -55,6 +87,7 @@ class Results:
             lines.append(f"{self.unfinished} runs have not finished yet.")
         if undefined := sum(not np.isfinite(row[metric]) for one in self.arms for row in one.rows):
             lines.append(f"{undefined} runs have no {metric}, and are left out of its statistics.")
+        lines += [line for one in self.arms for line in one.caveats()]
         mixed = [
             f"{name} {' and '.join(sorted(seen))}" for name, seen in self.versions.items() if len(seen) > 1
         ]
@@ -91,6 +124,7 @@ class Results:
             self._silent.append((results, len(results.rows), record["seed"]))
         results.rows.append({"seed": record["seed"]} | measure(record, self.plan, results.arm))
         results.curves.append(curves(record, self.plan, results.arm))
+        results.untrained += record.get("updates") == 0  # older records lack it
         if record["partitions"]:
             results.partitions.append(record["partitions"])
             results.draws.append(draws(record, self.plan))

@@ -83,6 +83,8 @@ class Run:
         import_packages(self.packages, Place("gym_packages"))
         builder, protocol = self._builder(), self.protocol
         model: Any = builder.build()
+        if self.device.partition(":")[0] not in ("auto", model.device.type):  # SB3 falls back in silence
+            raise Place("--device").error(f"PyTorch finds no {self.device} here; use auto or cpu.")
         evaluator = Evaluator(builder, model, protocol)
         by_episodes = protocol.unit == "episodes"
         counts_episodes = "total_episodes" in inspect.signature(model.learn).parameters
@@ -101,6 +103,7 @@ class Run:
             record = {
                 "seed": self.seed,
                 "steps": model.num_timesteps,
+                "updates": model._n_updates,
                 "seconds": seconds,
                 "versions": _versions() | {"device": model.device.type},
                 "final": evaluator.after_training(),

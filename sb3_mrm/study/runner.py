@@ -11,6 +11,7 @@ from sb3_mrm.study.measures import measure
 from sb3_mrm.study.plan import Arm, Plan
 from sb3_mrm.study.progress import Bars
 from sb3_mrm.study.report import write_outputs
+from sb3_mrm.study.rule_flags import RuleFlags
 from sb3_mrm.study.run import Run
 from sb3_mrm.study.study_file import read_study
 from sb3_mrm.study.tables import figure
@@ -22,11 +23,13 @@ def study_command(
     jobs: int | None,
     scheduler: str | None,
     arms: list[str] | None,
+    rule: str | None,
+    quotas: list[str],
     device: str,
     **flags: Any,
 ) -> int:
     """Run a study, and return 1 if any run failed. ``flags`` override the file's keys of the same name."""
-    plan, runs = read_study(study, flags, arms, device)
+    plan, runs = read_study(study, flags, arms, device, RuleFlags(rule, quotas))
     folder = StudyFolder(out)
     folder.check_is_ours()
     with claimed(out):

@@ -11,11 +11,12 @@ from sb3_mrm.study import limits
 from sb3_mrm.study.entries import ARM_KEYS, KEYS, Entries, as_number
 from sb3_mrm.study.measures import METRICS
 from sb3_mrm.study.plan import Arm, Plan, Protocol, as_plain
+from sb3_mrm.study.rule_flags import NO_RULE_FLAGS, RuleFlags
 from sb3_mrm.study.run import Run
 from sb3_mrm.zoo.blocks import OUR_YAMLS, Block, find_block, known_algo, known_env
 from sb3_mrm.zoo.errors import Place
 from sb3_mrm.zoo.launcher import import_packages
-from sb3_mrm.zoo.yaml_files import read_yaml
+from sb3_mrm.zoo.yaml_files import read_value, read_yaml
 
 BUFFER_ARMS = {
     "uniform": {"replay_buffer_class": None},
@@ -25,7 +26,11 @@ BUFFER_ARMS = {
 
 
 def read_study(
-    study: str | None, flags: dict[str, Any], only: list[str] | None, device: str
+    study: str | None,
+    flags: dict[str, Any],
+    only: list[str] | None,
+    device: str,
+    rule: RuleFlags = NO_RULE_FLAGS,
 ) -> tuple[Plan, dict[str, Run]]:
     """Check a whole study, building each arm's model once.
 
@@ -33,7 +38,13 @@ def read_study(
     :param flags: keys of a study file, given on the command line
     :param only: the arms to keep
     :param device: PyTorch's name for it
+    :param rule: for the partitioned one of the three buffers
     """
+    if any(rule) and (study is not None or (only and "partitioned" not in map(str.lower, only))):
+        raise Place("--rule and --quotas").error(
+            "these are for the arm 'partitioned' of a study without a file. In a file, put them in an arm's "
+            "replay_buffer_kwargs."
+        )
     entries, folder = Entries(Place("the command line")), Path()
     if study is not None:
         path = _find(study)
@@ -49,27 +60,34 @@ def read_study(
         raise entries.at("arms").error(f"a study has 1 to {limits.ARMS} arms, not {len(listed)}.")
     kept = [Place("--arms").choose(name, listed, "arm") for name in only or listed]
     blocks, seeds, places = {}, {}, {}
+    unused = [key for key in ("algo", "env", "conf") if flags.get(key)]
     for name in filter(kept.__contains__, listed):
         places[name] = place = entries.at("arms") / name
         _check_name(name, place)
         typed = place.mapping(listed[name])
         own = {key: value for key, value in typed.items() if str(key).lower() in ARM_KEYS}
         arm = entries.with_entries(own, place, folder).with_flags({"seeds": flags.get("seeds")})
+        unused = [key for key in unused if arm.at(key) is not entries.at(key)]
         overrides = {key: value for key, value in typed.items() if key not in own}
         if shared := [key for key in overrides if str(key).lower() in KEYS]:
             raise (place / shared[0]).error(
                 "this key is for the whole study, so move it to the top. An arm lists its settings directly."
             )
         blocks[name] = _overridden(base_block(arm), overrides, place)
+        if name == "partitioned":
+            blocks[name] = rule.applied_to(blocks[name])
         first = entries.count("first_seed", 0, limits.SEED, low=0)
         seeds[name] = list(range(first, first + arm.count("seeds", 5, limits.SEEDS)))
+    if unused:
+        raise entries.at(unused[0]).error(
+            "every arm sets its own, so this would change nothing; leave it out."
+        )
     if (total := sum(map(len, seeds.values()))) > limits.RUNS:
         raise entries.at("seeds").error(f"a study has at most {limits.RUNS:,} runs, not {total:,}.")
 
     protocol = read_protocol(entries, next(iter(blocks.values())))
     baseline = entries.choice("baseline", next(iter(listed)), listed, "arm")
-    gif = entries.values.get("gif") or None
-    gif = list(blocks)[-1] if gif is True else gif and entries.choice("gif", "", listed, "arm")
+    gif = _filmed_arm(entries, list(listed), list(blocks)[-1])
     plan = read_plan(entries, protocol, baseline if baseline in blocks else next(iter(blocks)), gif)
     runs = {}
     for name, block in blocks.items():
@@ -153,6 +171,12 @@ def describe_arm(name: str, run: Run, seeds: list[int], entries: Entries) -> Arm
         raise entries.at("metric").error(f"{block.env} has no reward threshold; set 'threshold'.")
     settings = as_plain(run.settings)
     return Arm(name, block.algo, block.env, settings, seeds, run.fingerprint, threshold, success_return)
+
+
+def _filmed_arm(entries: Entries, arms: list[str], last: str) -> str | None:
+    typed = entries.values.get("gif") or "false"
+    switch = typed if typed in arms else read_value(str(typed))
+    return last if switch is True else entries.choice("gif", "", arms, "arm") if switch else None
 
 
 def _find(study: str) -> Path:

@@ -74,13 +74,10 @@ def partitions(results: ArmResults) -> Table:
     counts = ("stored", "capacity", "arrivals", "age")
     rows = []
     for label in results.partitions[0]:
-        means = {
-            key: np.array([run[label][key] for run in results.partitions], float).mean()
-            for key in (*shares, *counts)
-        }
-        whole = (figure(means[key].round()) for key in counts)
-        rows.append([label, *(f"{means[key]:.1%}" for key in shares), *whole])
-    title = f"Partitions of {results.arm.name}, mean over the runs"
+        whole = (figure(np.round(results.partition_mean(label, key))) for key in counts)
+        rows.append([label, *(f"{results.partition_mean(label, key):.1%}" for key in shares), *whole])
+    rule = f" by the rule {results.rule}" if results.rule else ""
+    title = f"Partitions of {results.arm.name}{rule}, mean over the runs"
     return Table(title, ["partition", *shares.values(), *counts], rows)
 
 

@@ -13,11 +13,12 @@ from optuna.trial import FrozenTrial, TrialState
 from sb3_mrm.rules.labeller import plain_label
 from sb3_mrm.study import limits, plots, tables
 from sb3_mrm.study.engines import Engine, RunError, open_engine
-from sb3_mrm.study.entries import Entries, as_number
+from sb3_mrm.study.entries import Entries
 from sb3_mrm.study.folder import StudyFolder, claimed, write_atomically
 from sb3_mrm.study.measures import METRICS, measure
 from sb3_mrm.study.plan import Plan, fingerprint
 from sb3_mrm.study.report import show, write_outputs
+from sb3_mrm.study.rule_flags import RuleFlags
 from sb3_mrm.study.run import Run
 from sb3_mrm.study.runner import run_missing
 from sb3_mrm.study.study_file import (
@@ -31,7 +32,8 @@ from sb3_mrm.study.study_file import (
 from sb3_mrm.study.trials import Search, Space
 from sb3_mrm.zoo.errors import Place
 from sb3_mrm.zoo.passwords import hide_password
-from sb3_mrm.zoo.search import HEARTBEAT_SECONDS, label_text, open_database, open_journal
+from sb3_mrm.zoo.search import HEARTBEAT_SECONDS, label_text, open_database, open_journal, plain_write_errors
+from sb3_mrm.zoo.yaml_files import as_yaml
 
 # Far enough from the search's seeds that not even the seeds of their parallel envs meet.
 _FRESH_SEEDS = 10 * limits.SEEDS
@@ -55,20 +57,23 @@ def tune_command(
     """Search, compare and write the outputs. Return 1 if any run failed. ``flags`` are keys of a study."""
     if heartbeat and not storage:
         raise Place("--heartbeat").error("this is for a shared search; pass --storage too.")
+    final_seeds = final_seeds or 3 * seeds
+    if 3 * final_seeds > limits.RUNS:
+        raise Place("--final-seeds").error(f"the three arms may have at most {limits.RUNS // 3:,} each.")
     entries = Entries(Place("the command line")).with_flags(flags)
-    start, space = _starting_point(entries, rule, quotas, sorted(set(search)), device)
+    start, space = _starting_point(entries, RuleFlags(rule, quotas), sorted(set(search)), device)
     plan = read_plan(entries, start.protocol, baseline="uniform")
     first = flags["first_seed"] or 0
     search_seeds = list(range(first, first + seeds))
-    fresh_seeds = [first + _FRESH_SEEDS + index for index in range(final_seeds or 3 * seeds)]
+    fresh_seeds = [first + _FRESH_SEEDS + index for index in range(final_seeds)]
     describe_arm("start", start, search_seeds, entries)  # refuses a metric that the env lacks
     folder = StudyFolder(out)
-    folder.check_is_ours()
+    folder.check_is_ours(["best.yml", "trials.csv", "quotas.png"])
     database = open_database(hide_password(storage), heartbeat or HEARTBEAT_SECONDS) if storage else None
     # Other settings get another name, and so never meet these trials.
     name = f"{start.block.env} {fingerprint(start.fingerprint, search_seeds, space.extras, plan.metric)}"
 
-    with claimed(out), open_engine(scheduler, jobs) as (engine, threads):
+    with claimed(out), plain_write_errors(), open_engine(scheduler, jobs) as (engine, threads):
         searcher = Search(
             database or open_journal(out / "search.journal"),
             name,
@@ -87,7 +92,6 @@ def tune_command(
             return 1
         best = searcher.study.best_trial
         tuned = _with_buffer(start, best.user_attrs["buffer"])
-        _write_trials(out, searcher.trials(TrialState.COMPLETE, TrialState.PRUNED), space, plan.metric)
 
         uniform = replace(start, block=start.block.override(BUFFER_ARMS["uniform"], entries.place))
         runs = {"uniform": uniform, "start": start, "tuned": tuned}
@@ -98,7 +102,9 @@ def tune_command(
             arms=arms,
             rivals={"tuned": "start"},
         )
-        _write_best(out / "best.yml", tuned, best)
+        folder.write_plan(plan)  # first, since it marks the other files as ours
+        _write_trials(out, searcher.trials(TrialState.COMPLETE, TrialState.PRUNED), space, plan.metric)
+        _write_best(out / "best.yml", tuned, best, space)
         failures = run_missing(plan, runs, folder, engine, threads)
         write_outputs(folder)
 
@@ -108,9 +114,7 @@ def tune_command(
     return int(bool(failures or searcher.errors))
 
 
-def _starting_point(
-    entries: Entries, rule: str | None, quotas: list[str], extras: list[str], device: str
-) -> tuple[Run, Space]:
+def _starting_point(entries: Entries, rule: RuleFlags, extras: list[str], device: str) -> tuple[Run, Space]:
     packages = import_gym_packages(entries)
     block = base_block(entries)
     if block.is_prioritized:
@@ -119,17 +123,7 @@ def _starting_point(
         )
     if not block.is_partitioned:
         block = block.override(BUFFER_ARMS["partitioned"], Place("--algo"))
-    if rule is not None:
-        kept = {
-            key: value for key, value in block.buffer_kwargs.items() if key not in ("quotas", "capacities")
-        }
-        block = block.override({"replay_buffer_kwargs": kept | {"rule": rule}}, Place("--rule"))
-    if quotas:
-        pairs = [pair.rpartition(":") for pair in quotas]
-        shares = {label: as_number(share, Place("--quotas")) for label, _, share in pairs}
-        if "" in shares or len(shares) < len(pairs):
-            raise Place("--quotas").error("give each label once, with its share, as in crash:1 other:3.")
-        block = block.with_buffer_kwargs(quotas=shares)
+    block = rule.applied_to(block)
     run = Run(block, read_protocol(entries, block), packages, device)
     run, partitions = run.checked(entries.place)
 
@@ -145,7 +139,7 @@ def _starting_point(
     if "bias_correction" in extras:  # not every algorithm can take it
         _with_buffer(run, {"bias_correction": 0.5}).checked(Place("--search"))
     try:
-        yaml.safe_dump(block.values)
+        as_yaml(block.values)
     except yaml.YAMLError as error:
         raise Place("-conf").error(
             "best.yml cannot hold Python objects; name them by dotted path."
@@ -161,6 +155,8 @@ def _score(
     engine: Engine, run: Run, plan: Plan, entries: Entries, seed: int, on_progress: Callable[[float], None]
 ) -> float:
     record = engine.execute(replace(run, seed=seed), on_progress)
+    if not record["updates"]:
+        raise RunError("The run ended before learning_starts, so quotas change nothing; raise the budget.")
     score = measure(record, plan, describe_arm("trial", run, [seed], entries))[plan.metric]
     if not math.isfinite(score):
         remedy = "set info['is_success'] as each episode ends" if "success" in plan.metric else "train longer"
@@ -168,11 +164,13 @@ def _score(
     return score
 
 
-def _write_best(path: Path, run: Run, trial: FrozenTrial) -> None:
+def _write_best(path: Path, run: Run, trial: FrozenTrial, space: Space) -> None:
     block, protocol = run.block, run.protocol
+    if "quotas" not in block.buffer_kwargs:  # a rule's defaults won
+        block = block.with_buffer_kwargs(quotas=space.start["quotas"])
     values = block.values | ({"n_timesteps": protocol.budget} if protocol.unit == "steps" else {})
     header = f"# Trial {trial.number} of a search for {block.algo}. report.html shows whether it gains.\n"
-    write_atomically(path, header + yaml.safe_dump({block.env: values}, allow_unicode=True, sort_keys=False))
+    write_atomically(path, header + as_yaml({block.env: values}))
 
 
 def _write_trials(out: Path, trials: list[FrozenTrial], space: Space, metric: str) -> None:
@@ -205,17 +203,9 @@ def _show_winner(out: Path, run: Run, best: FrozenTrial, space: Space) -> None:
         [label, f"{share:.1%}", f"{buffer['quotas'][label]:.1%}"]
         for label, share in space.start["quotas"].items()
     ]
-    packages = ["--gym-packages", *run.packages] if run.packages else []
-    train = [
-        "train",
-        "--algo",
-        run.block.algo,
-        "--env",
-        run.block.env,
-        *packages,
-        "-conf",
-        str(out / "best.yml"),
-    ]
+    train = ["train", "--algo", run.block.algo, "--env", run.block.env, "-conf", str(out / "best.yml")]
+    train += ["--gym-packages", *run.packages] if run.packages else []
+    train += ["-n", str(run.protocol.budget)] if run.protocol.unit == "steps" else []
     lines = [
         *([] if best.user_attrs["buffer"] else ["No trial beat the start, so best.yml keeps its quotas."]),
         f"Wrote {out / 'best.yml'}, {out / 'trials.csv'}, {out / 'quotas.png'}",

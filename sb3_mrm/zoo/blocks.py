@@ -1,6 +1,7 @@
 """Zoo blocks, the settings of one algorithm on one env: finding, overriding and checking them."""
 
 import inspect
+import re
 import runpy
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,7 @@ from rl_zoo3 import exp_manager
 import sb3_mrm
 from sb3_mrm import hyperparams
 from sb3_mrm.zoo import register_algorithms
-from sb3_mrm.zoo.errors import Place
+from sb3_mrm.zoo.errors import Place, folded
 from sb3_mrm.zoo.yaml_files import read_yaml
 
 OUR_YAMLS = Path(hyperparams.__file__).parent
@@ -55,6 +56,14 @@ class Block:
     def place_of(self, key: str) -> Place:
         return self.places.get(key, Place(f"{self.algo} on {self.env}") / key)
 
+    def place_named_in(self, message: str) -> Place:
+        """The place of the first setting that a message names, or else of the whole block."""
+        places = {
+            key: self.place_of("replay_buffer_kwargs") / key for key in self.buffer_kwargs
+        } | self.places
+        named = (places[word] for word in re.findall(r"\w+", message) if word in places)
+        return next(named, Place(f"{self.algo} on {self.env}"))
+
     @property
     def buffer_class(self) -> Any:
         return self.evaluated("replay_buffer_class")
@@ -74,19 +83,25 @@ class Block:
 
     def override(self, changes: Any, place: Place) -> "Block":
         """A block with ``changes`` checked and laid over this one, each key replacing the old value."""
-        types = parameters(rl_zoo3.ALGOS[self.algo], without=_SET_BY_ZOO) | _ZOO_KEYS
-        new, places = _checked(changes, types, place, f"setting of {self.algo}")
-        if isinstance(name := new.get("replay_buffer_class"), str):
-            new["replay_buffer_class"] = _class_expression(name, places["replay_buffer_class"])
+        new, places = _checked(changes, _setting_types(self.algo), place, f"setting of {self.algo}")
+        if isinstance(name := new.get("replay_buffer_class"), str | bool):
+            new["replay_buffer_class"] = (
+                _class_expression(str(name), places["replay_buffer_class"]) if name else None
+            )
         if not 1 <= new.get("n_envs", 1) <= MAX_ENVS:
             raise places["n_envs"].error(f"expected 1 to {MAX_ENVS:,} envs.")
-        if new.get("n_timesteps", 1) < 1:
-            raise places["n_timesteps"].error("expected at least one step.")
+        for key in ("n_timesteps", "frame_stack"):
+            if new.get(key) is not None and new[key] < 1:
+                raise places[key].error("expected at least 1.")
         if "env_kwargs" in new:
             places["env_kwargs"].mapping(new["env_kwargs"])
         block = replace(self, values=self.values | new, places=self.places | places)
 
         block.evaluated("policy_kwargs")  # a slip in it is reported with its line
+        if isinstance(new.get("normalize"), str) and not isinstance(block.evaluated("normalize"), dict):
+            raise places["normalize"].error(
+                "expected true or false, without quotes, or VecNormalize's arguments."
+            )
         if "replay_buffer_kwargs" in new:
             block._adopt_buffer_kwargs(new)
         elif block.buffer_class is not self.buffer_class:
@@ -142,19 +157,25 @@ def parameters(cls: type | None, without: Iterable[str] = ()) -> dict[str, Any]:
     return {name: annotation for name, annotation in found.items() if name not in without}
 
 
+def _setting_types(algo: str) -> dict[str, Any]:
+    return parameters(rl_zoo3.ALGOS[algo], without=_SET_BY_ZOO) | _ZOO_KEYS
+
+
 def known_algo(name: Any, place: Place) -> str:
     register_algorithms()
     return place.choose(name, rl_zoo3.ALGOS, "algorithm")
 
 
 def known_env(name: Any, place: Place) -> str:
-    return place.choose(name, gym.registry, "env")
+    advice = "For an env of your own, name the module that registers it with --gym-packages."
+    return place.choose(name, gym.registry, "env", advice)
 
 
 def find_block(algo: str, env: str, conf: str | None = None) -> Block:
     """The block for ``env`` in the file or module ``conf``, or else the best one that is installed."""
     if conf is not None:
         blocks, place = _read_blocks(conf)
+        _refuse_loose_settings(blocks, algo, place)
         key = _listed(env, blocks) or ("default" if "default" in blocks else None)
         if key is None:
             key = place.choose(env, map(str, blocks), "block (there is no 'default' block either) for")
@@ -174,8 +195,19 @@ def find_block(algo: str, env: str, conf: str | None = None) -> Block:
 
 
 def _listed(env: str, blocks: dict[Any, Any]) -> str | None:
+    if env in blocks:
+        return env
     names = [env.casefold(), *(["atari"] if exp_manager.ExperimentManager.is_atari(env) else [])]
-    return next((key for name in names for key in blocks if str(key).casefold() == name), None)
+    return next((key for name in names for key in blocks if folded(key) == name), None)
+
+
+def _refuse_loose_settings(blocks: dict[Any, Any], algo: str, place: Place) -> None:
+    """A setting outside every block has lost its indent, unless a block takes it through an alias."""
+    settings = _setting_types(algo)
+    for key, value in blocks.items():
+        is_taken = any(isinstance(block, dict) and block.get(key) is value for block in blocks.values())
+        if folded(key) in settings and not is_taken:
+            raise (place / key).error("this setting is in no block; indent it under an env's id.")
 
 
 def _read_installed(folder: Path, algo: str) -> tuple[dict[Any, Any], Place]:
@@ -196,7 +228,7 @@ def _read_blocks(conf: str) -> tuple[dict[Any, Any], Place]:
 
 def _class_expression(name: str, place: Place) -> str:
     """Spell a class's bare or dotted name as the stock Zoo can evaluate it."""
-    if name.isidentifier() and name != "None":
+    if name.isidentifier():
         ours = [name for name in sb3_mrm.__all__ if name.endswith("Buffer")]
         name = place.choose(name, [*ours, "HerReplayBuffer"], "buffer class")
         name = f"sb3_mrm.{name}" if name in ours else name
@@ -212,6 +244,9 @@ def _checked(
         key = (place / typed).choose(typed, types, kind)
         if key in values:
             raise (place / typed).error("this key is given twice; remove one.")
+        may_be_null = key in NULLABLE or type(None) in get_args(types[key])
+        if may_be_null and isinstance(value, str) and value.lower() == "none":
+            value = None
         values[key], places[key] = _as_declared(value, types[key], place / typed), place / typed
     return values, places
 

@@ -2,13 +2,19 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from difflib import get_close_matches
 from typing import Any
 from unicodedata import normalize
+
+from sb3_mrm.checks import suggestion
 
 
 class SettingsError(ValueError):
     """A file or an argument cannot be used. The message says where, why and what to do."""
+
+
+def folded(name: Any) -> str:
+    """A name without what typing adds to it: letter case, spaces and an editor's curly quotes."""
+    return normalize("NFKC", str(name)).strip().strip("\u2018\u2019\u201c\u201d").casefold()
 
 
 @dataclass(frozen=True)
@@ -35,18 +41,16 @@ class Place:
     def error(self, message: str) -> SettingsError:
         return SettingsError(f"{self}: {message}")
 
-    def choose(self, name: Any, valid: Iterable[str], kind: str) -> str:
+    def choose(self, name: Any, valid: Iterable[str], kind: str, advice: str = "") -> str:
         """The valid name that ``name`` is, in any letter case, or an error that gives the nearest."""
         valid = list(valid)
         if name in valid:
             return name
         by_folded = {option.casefold(): option for option in valid}
-        folded = normalize("NFKC", str(name)).strip().casefold()
-        if folded in by_folded:
-            return by_folded[folded]
-        nearest = get_close_matches(folded, by_folded, n=1, cutoff=0)
-        hint = f" The nearest valid one is {by_folded[nearest[0]]!r}." if nearest else ""
-        raise self.error(f"unknown {kind} {name!r}.{hint}")
+        if folded(name) in by_folded:
+            return by_folded[folded(name)]
+        hint = suggestion(name, valid) or ("" if advice else f" Use one of: {', '.join(valid)}.")
+        raise self.error(f"unknown {kind} {name!r}.{hint} {advice}".rstrip())
 
     def mapping(self, value: Any) -> dict[Any, Any]:
         """``value`` as a mapping; an entry left empty is an empty one."""

@@ -1,22 +1,23 @@
 """Runs the Zoo's own ``train``, ``enjoy`` and ``record_video`` scripts."""
 
 import argparse
+import pickle
 import re
 import runpy
 import sys
-import traceback
 from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
 from itertools import pairwise
+from pathlib import Path
 from pkgutil import resolve_name
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
 from sb3_mrm.extras import require
-from sb3_mrm.files import save_whole
+from sb3_mrm.files import reading, replacing, save_whole
 from sb3_mrm.zoo import ALGORITHM_CLASSES, register
 from sb3_mrm.zoo.errors import Place
 
@@ -24,6 +25,20 @@ _STEP_FLAGS = ("-n", "--n-timesteps", "--eval-freq", "--save-freq")
 _SB3_WRITERS = {
     "stable_baselines3.common.base_class.save_to_zip_file": "zip",
     "stable_baselines3.common.off_policy_algorithm.save_to_pkl": "pkl",
+}
+# What the Zoo and SB3 say, the flag at fault, and the remedy.
+_PLAIN_MISTAKES = {
+    r"folder was not found$": ("--folder", "Pass the --folder, --algo and --env that train logged with."),
+    r"^No (model|checkpoint) found for": (
+        "--exp-id",
+        "Choose a run that has one. A run that was cut short may have a model for --load-best or "
+        "--load-last-checkpoint.",
+    ),
+    r"^The trained_agent must be": ("-i", "Pass a saved model, such as logs/ALGO/ENV_1/ENV.zip."),
+    r"^The algorithm only supports": (
+        "--algo",
+        "Use mrm_dqn for discrete actions, or sac for continuous ones.",
+    ),
 }
 
 
@@ -78,20 +93,33 @@ def launch(script: str, arguments: list[str]) -> None:
             sys.argv += ["--gym-packages", *ours.gym_packages] if ours.gym_packages else []
             for name, suffix in _SB3_WRITERS.items():  # the Zoo saves over its best model again and again
                 stack.enter_context(patch(name, partial(save_whole, resolve_name(name), suffix)))
+            stack.enter_context(patch("stable_baselines3.common.vec_env.VecNormalize.save", _pickle_whole))
         else:
             # The Zoo's default folder is not where it trains, and makes it download from a hub.
             sys.argv[1:1] = ["--folder", "logs"]
-            if algo in ALGORITHM_CLASSES:  # it spares the buffer only for algorithms that it knows
-                loader = SimpleNamespace(load=partial(zoo.ALGOS[algo].load, buffer_size=1))
-                stack.enter_context(patch.dict(zoo.ALGOS, {algo: loader}))
+            loader = SimpleNamespace(load=partial(_load_to_play, algo, zoo.ALGOS[algo]))
+            stack.enter_context(patch.dict(zoo.ALGOS, {algo: loader}))
         if script == "record_video":
             require("moviepy", "render")
         try:
             runpy.run_module(f"rl_zoo3.{script}", run_name="__main__")
         except (AssertionError, ValueError) as error:
-            if traceback.extract_tb(error.__traceback__)[-1].name != "get_model_path":
-                raise
-            raise Place("--folder").error(f"{error}. Pass the folder that train logged to.") from error
+            for pattern, (flag, advice) in _PLAIN_MISTAKES.items():
+                if re.search(pattern, str(error)):
+                    raise Place(flag).error(f"{error}. {advice}") from error
+            raise
+
+
+def _load_to_play(algo: str, algorithm: Any, path: str, **kwargs: Any) -> Any:
+    if algo in ALGORITHM_CLASSES:  # the Zoo spares the buffer only for algorithms that it knows
+        kwargs["buffer_size"] = 1
+    with reading(path):
+        return algorithm.load(path, **kwargs)
+
+
+def _pickle_whole(value: Any, path: str) -> None:
+    with replacing(Path(path)) as file:
+        pickle.dump(value, file)
 
 
 def _with_whole_numbers(arguments: list[str]) -> list[str]:

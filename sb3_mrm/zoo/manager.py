@@ -3,6 +3,8 @@
 import argparse
 import inspect
 import io
+import re
+import traceback
 from collections import OrderedDict
 from contextlib import redirect_stdout
 from copy import deepcopy
@@ -17,13 +19,16 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_mrm.checks import find_function
 from sb3_mrm.rules import resolve_partitions
 from sb3_mrm.zoo import ALGORITHM_CLASSES, register_algorithms
 from sb3_mrm.zoo.blocks import NULLABLE, Block, parameters
+from sb3_mrm.zoo.errors import Place
 
 # Training envs are seeded with the run's seed plus their index, far below this.
 EVALUATION_SEEDS = 2**31
 _SMALLEST_CNN_IMAGE = 36
+_CLASS_ARGUMENTS = {"activation_fn", "features_extractor_class", "optimizer_class"}
 _OWN_LOSS = ("qrdqn", "tqc")
 
 
@@ -32,6 +37,15 @@ class BlockManager(ExperimentManager):
 
     block: Block
     partitions: Any = None  # the labels, quotas and capacities, if the buffer takes a rule
+
+    def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:
+        try:
+            return super().setup_experiment()
+        except ValueError as error:
+            *_, (raiser, _) = traceback.walk_tb(error.__traceback__)
+            if type(error) is not ValueError or not raiser.f_globals["__name__"].startswith("sb3_mrm."):
+                raise
+            raise self.block.place_named_in(str(error)).error(str(error)) from error
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
         values: dict[str, Any] = {"n_timesteps": self.n_timesteps} | self.block.values
@@ -59,9 +73,10 @@ class BlockManager(ExperimentManager):
             place, valid = self.block.place_of("policy_kwargs"), parameters(aliases[policy])
             if typed := place.mapping(hyperparams.get("policy_kwargs")):
                 kind = f"argument of {policy}"
-                hyperparams["policy_kwargs"] = {
-                    (place / key).choose(key, valid, kind): typed[key] for key in typed
-                }
+                kwargs = {(place / key).choose(key, valid, kind): typed[key] for key in typed}
+                for key in kwargs.keys() & _CLASS_ARGUMENTS:
+                    kwargs[key] = _named_class(kwargs[key], place / key)
+                hyperparams["policy_kwargs"] = kwargs
         self._check_buffer(env)
         return self.in_step_with_buffer(hyperparams | {"policy": policy})
 
@@ -145,3 +160,13 @@ class ModelBuilder(BlockManager):
 
     def _save_config(self, saved_hyperparams: dict[str, Any]) -> None:
         pass
+
+
+def _named_class(value: Any, place: Place) -> Any:
+    """A class that a YAML mapping can only name, as in ``nn.Tanh`` or ``my_module.Extractor``."""
+    if isinstance(value, str):
+        value = re.sub(r"^th\.", "torch.", re.sub(r"^nn\.", "torch.nn.", value))
+    try:
+        return find_function("the class", value)
+    except ValueError as error:
+        raise place.error(str(error)) from error

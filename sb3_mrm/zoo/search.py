@@ -3,7 +3,8 @@
 import json
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -51,13 +52,39 @@ def requeue(study: optuna.Study, trial: optuna.trial.FrozenTrial) -> None:
     study.enqueue_trial(trial.system_attrs.get("fixed_params", {}) | trial.params, trial.user_attrs)
 
 
-def open_journal(path: Path) -> optuna.storages.JournalStorage:
-    """Open a journal file that no other process is using, mending what a kill or a full disk left."""
-    Path(f"{path}.lock").unlink(missing_ok=True)
-    with path.open("a+b") as file:
-        file.seek(0)
-        file.truncate(file.read().rfind(b"\n") + 1)
-    return optuna.storages.JournalStorage(JournalFileBackend(str(path), JournalFileOpenLock(str(path))))
+class _MendingLock(JournalFileOpenLock):
+    """Before each write, drops the half line that a kill or a full disk may have left in the journal."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(str(path))
+        self._journal = path
+
+    def acquire(self) -> bool:
+        super().acquire()
+        with self._journal.open("r+b") as file:
+            file.seek(max(self._journal.stat().st_size - 1, 0))
+            if file.read() not in (b"", b"\n"):
+                file.seek(0)
+                file.truncate(file.read().rfind(b"\n") + 1)
+        return True
+
+
+def open_journal(path: Path, shared: bool = False) -> optuna.storages.JournalStorage:
+    """Open a journal file. Unless it is ``shared`` with other processes, a lock on it is a dead one's."""
+    if not shared:
+        Path(f"{path}.lock").unlink(missing_ok=True)
+    return optuna.storages.JournalStorage(JournalFileBackend(str(path), _MendingLock(path)))
+
+
+@contextmanager
+def plain_write_errors() -> Iterator[None]:
+    """Optuna hides a failure to store a trial's result behind an assertion."""
+    try:
+        yield
+    except AssertionError as error:
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
 
 
 def open_database(url: str, heartbeat: int = HEARTBEAT_SECONDS) -> optuna.storages.RDBStorage:

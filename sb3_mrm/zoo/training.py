@@ -1,11 +1,11 @@
 """The experiment manager behind ``sb3-mrm train``: the Zoo's, with its traps closed."""
 
 import os
-import re
 import secrets
 import shutil
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from pprint import pprint
 from typing import Any
@@ -16,15 +16,17 @@ from rl_zoo3 import ALGOS
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import CheckpointCallback
-from stable_baselines3.common.utils import LinearSchedule, set_random_seed
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.utils import set_random_seed
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 import sb3_mrm
-from sb3_mrm.zoo import ALGORITHM_CLASSES
+from sb3_mrm.dqn.settings import epsilon_schedule
+from sb3_mrm.files import reading
+from sb3_mrm.zoo import ALGORITHM_CLASSES, resuming
 from sb3_mrm.zoo.blocks import Block, find_block
 from sb3_mrm.zoo.errors import Place
 from sb3_mrm.zoo.manager import BlockManager
-from sb3_mrm.zoo.search import label_text, open_database, suggest_quotas
+from sb3_mrm.zoo.search import label_text, open_database, open_journal, plain_write_errors, suggest_quotas
 
 # Whose search space an algorithm without one borrows.
 _SEARCHED_LIKE = dict.fromkeys(ALGORITHM_CLASSES, "dqn") | {"crossq": "sac"}
@@ -36,18 +38,24 @@ class TrainingManager(BlockManager):
     interrupted = False
 
     def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:
+        if self.tensorboard_log and not self.optimize_hyperparameters and find_spec("tensorboard") is None:
+            raise Place("--tensorboard-log").error("this needs TensorBoard. Run: pip install tensorboard")
         is_new, built = not os.path.exists(self.save_path), None
         try:
             built = super().setup_experiment()
             return built
         finally:
-            if (
-                is_new and built is None
-            ):  # enjoy would take a failure's or a search's folder for the latest run
+            # enjoy would take a failure's or a search's folder for the latest run.
+            if is_new and built is None:
                 shutil.rmtree(self.save_path, ignore_errors=True)
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        block = find_block(self.algo, self.env_name.gym_id, self.args.conf_file)
+        env, conf = self.env_name.gym_id, self.args.conf_file
+        config = Path(self.trained_agent).parent / self.env_name / "config.yml"
+        if self.continue_training and conf is None and config.exists():
+            block = resuming.saved_block(self.algo, env, config)
+        else:
+            block = find_block(self.algo, env, conf)
         sources = dict.fromkeys(place.source for place in block.places.values())
         print(f"Loading hyperparameters from: {', '.join(sources)}")
         if self.trial_id is not None:
@@ -73,6 +81,7 @@ class TrainingManager(BlockManager):
         for callback in self.callbacks:
             if isinstance(callback, CheckpointCallback):
                 callback.save_replay_buffer |= self.save_replay_buffer
+                callback.save_vecnormalize = True
         logs_partitions = any(isinstance(one, sb3_mrm.PartitionStatsCallback) for one in self.callbacks)
         if self.block.is_partitioned and not logs_partitions:
             self.callbacks.append(sb3_mrm.PartitionStatsCallback())
@@ -87,8 +96,12 @@ class TrainingManager(BlockManager):
 
         model.learn = partial(watched, model.learn)  # type: ignore[method-assign, assignment]
         super().learn(model)
+        if 0 < model.num_timesteps <= getattr(model, "learning_starts", 0):
+            print("Nothing was learned: the run ended before learning_starts. Raise -n, or lower that.")
 
     def save_trained_model(self, model: BaseAlgorithm) -> None:
+        if normalizer := model.get_vec_normalize_env():  # the Zoo saves it after a buffer that may not fit
+            normalizer.save(os.path.join(self.params_path, "vecnormalize.pkl"))
         super().save_trained_model(model)
         if self.interrupted:
             print(f"The saved model has had {model.num_timesteps:,} of {self.n_timesteps:,} steps.")
@@ -98,37 +111,25 @@ class TrainingManager(BlockManager):
         if self.block.values.get("replay_buffer_class", "") is None:  # or the saved model's would stay
             hyperparams = {"replay_buffer_class": None, "replay_buffer_kwargs": {}} | hyperparams
         # The block's own buffer is kept for now, to compare the saved one with.
-        with patch.object(ALGOS[self.algo], "load_replay_buffer", create=True):
+        with patch.object(ALGOS[self.algo], "load_replay_buffer", create=True), reading(self.trained_agent):
             model: Any = super()._load_pretrained_agent(hyperparams, env)
         if hasattr(model, "replay_buffer"):
-            self._load_buffer(model)
+            place = self.block.place_of("replay_buffer_kwargs")
+            resuming.load_buffer(model, Path(self.trained_agent), self.truncate_last_trajectory, place)
         restarts = "exploration_initial_eps" in map(str.lower, self.custom_hyperparams or ())
         if hasattr(model, "exploration_schedule") and model.num_timesteps and not restarts:
-            model.exploration_schedule = LinearSchedule(
-                model.exploration_rate, model.exploration_final_eps, model.exploration_fraction
-            )
+            model.exploration_schedule = epsilon_schedule(model, model.exploration_rate)
         return model
 
-    def _load_buffer(self, model: Any) -> None:
-        """Load the saved buffer with the block's quotas. Its other settings are fixed, and so must agree."""
-        agent = Path(self.trained_agent)
-        names = [re.sub(r"_(\d+_steps)\.zip$", r"_replay_buffer_\1.pkl", agent.name), "replay_buffer.pkl"]
-        paths = [path for path in map(agent.with_name, names) if path != agent and path.exists()]
-        if not paths:
-            return
-        print(f"Replay buffer: {paths[0]}")
-        place, wanted = self.block.place_of("replay_buffer_kwargs"), model.replay_buffer
-        advice = "Use the settings that it was saved with, or move its .pkl file away."
-        try:
-            model.load_replay_buffer(paths[0], truncate_last_traj=self.truncate_last_trajectory)
-        except ValueError as error:
-            raise place.error(f"cannot load {paths[0]}: {error}") from error
-        saved = _fixed_settings(model.replay_buffer)
-        for key, value in _fixed_settings(wanted).items():
-            if saved[key] != value:
-                raise place.error(f"the saved buffer has {key} {saved[key]}, not {value}. {advice}")
-        if self.partitions is not None:
-            model.replay_buffer.set_quotas(wanted.quotas)
+    def _maybe_normalize(self, env: VecEnv, eval_env: bool) -> VecEnv:
+        path = resuming.beside_checkpoint(Path(self.trained_agent), "vecnormalize")
+        if path is None:
+            return super()._maybe_normalize(env, eval_env)
+        with reading(path):
+            normalized = VecNormalize.load(str(path), env)
+        if eval_env:
+            normalized.training = normalized.norm_reward = False
+        return normalized
 
     def hyperparameters_optimization(self) -> None:
         zoo_sampler = HYPERPARAMS_SAMPLER[_SEARCHED_LIKE.get(self.algo, self.algo)]
@@ -151,14 +152,17 @@ class TrainingManager(BlockManager):
                 trial_settings.setdefault("n_steps", self.block.values["n_steps"])
             return self.in_step_with_buffer(trial_settings)
 
-        def create_with_heartbeat(storage: Any, **kwargs: Any) -> optuna.Study:
-            return create_study(
-                storage=open_database(storage) if isinstance(storage, str) else storage, **kwargs
-            )
+        def create_in_our_storage(storage: Any, **kwargs: Any) -> optuna.Study:
+            if isinstance(storage, str):
+                storage = open_database(storage)
+            elif self.storage is not None:
+                storage = open_journal(Path(self.storage), shared=True)
+            return create_study(storage=storage, **kwargs)
 
         with (
             patch.dict(HYPERPARAMS_SAMPLER, {self.algo: sample}),
-            patch.object(optuna, "create_study", create_with_heartbeat),
+            patch.object(optuna, "create_study", create_in_our_storage),
+            plain_write_errors(),
         ):
             super().hyperparameters_optimization()
 
@@ -186,15 +190,3 @@ class TrainingManager(BlockManager):
         if labels:
             block = block.with_buffer_kwargs(quotas=suggest_quotas(optuna.trial.FixedTrial(params), labels))
         return block
-
-
-def _fixed_settings(buffer: Any) -> dict[str, Any]:
-    """What a buffer cannot change once it is filled, starting with its class."""
-    settings: dict[str, Any] = {"the class": type(buffer).__name__}
-    if isinstance(buffer, sb3_mrm.PartitionedReplayBuffer):
-        settings["the rule"] = buffer.rule if isinstance(buffer.rule, str) else "given as a function"
-        settings |= {"labels": set(buffer.labels), "buffer_size": buffer.buffer_size * buffer.n_envs}
-        keys = ("capacities", "n_steps", "alpha", "beta_steps", "priority_offset", "bias_correction")
-        settings |= {key: getattr(buffer, key) for key in keys}
-        settings["gamma"] = buffer.gamma if buffer.n_steps > 1 else None
-    return settings

@@ -1,4 +1,4 @@
-"""Reads YAML as people type it, and remembers the line of every key."""
+"""Reads YAML as people type it, remembering the line of every key, and writes it back."""
 
 import re
 from collections.abc import Iterator
@@ -12,6 +12,9 @@ from sb3_mrm.zoo.errors import Place, SettingsError
 MAX_BYTES = 1_000_000
 MAX_VALUES = 200_000
 _TAG = "tag:yaml.org,2002:"
+_HOLD_NAMES = (["arms"], ["references"])
+_ARE_NAMES = (["baseline"], ["name"], ["gif"])
+_NOT_BOOLEAN_KEYS = ("on", "off", "yes", "no")
 
 
 class _Loader(yaml.SafeLoader):
@@ -25,8 +28,16 @@ class _Loader(yaml.SafeLoader):
         return int(node.value) if node.value.isdecimal() else super().construct_yaml_int(node)
 
 
-_Loader.add_implicit_resolver(
-    _TAG + "float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that the loader would take for a number."""
+
+
+yaml.add_implicit_resolver(
+    _TAG + "float",
+    re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
+    list("-+.0123456789"),
+    _Loader,
+    _Dumper,
 )
 _Loader.add_constructor(_TAG + "float", _Loader.construct_yaml_float)
 _Loader.add_constructor(_TAG + "int", _Loader.construct_yaml_int)
@@ -49,7 +60,9 @@ def read_yaml(path: Path) -> tuple[dict[Any, Any], Place]:
             raise place.error("the file is empty.")
         for count, _ in enumerate(_note_lines(root, place)):
             if count > MAX_VALUES:
-                raise place.error(f"with its aliases expanded, the file has over {MAX_VALUES:,} values.")
+                raise place.error(
+                    f"a settings file may hold at most {MAX_VALUES:,} values, aliases expanded."
+                )
         return place.mapping(loader.construct_document(root)), place
     except yaml.reader.ReaderError as error:
         raise place.error(f"{error.reason} at byte {error.position}. Save the file as UTF-8.") from error
@@ -73,6 +86,11 @@ def read_value(text: str) -> Any:
         return text
 
 
+def as_yaml(value: Any) -> str:
+    """Text that ``read_yaml`` reads back as ``value``."""
+    return yaml.dump(value, Dumper=_Dumper, allow_unicode=True, sort_keys=False)
+
+
 def _note_lines(node: yaml.Node, place: Place) -> Iterator[None]:
     """Fill ``place.lines`` and refuse repeated keys, yielding once per value."""
     yield
@@ -86,13 +104,14 @@ def _note_lines(node: yaml.Node, place: Place) -> Iterator[None]:
                 raise place.error("a key must be a plain name; put it in quotes.")
             entry = place / key.value
             entry.lines[entry.keys] = key.start_mark.line + 1
-            if key.value in seen:
-                raise entry.error("this key is given twice; remove one.")
-            seen.add(key.value)
-            # An arm may be called "off" or "0.50".
+            # An arm may be called "0.50", and a partition "off".
             way = [name.casefold() for name in entry.keys]
-            if way[:-1] == ["arms"] and key.tag != _TAG + "merge":
+            if (way[:-1] in _HOLD_NAMES and key.tag != _TAG + "merge") or way[-1] in _NOT_BOOLEAN_KEYS:
                 key.tag = _TAG + "str"
-            if way in (["baseline"], ["name"]) and isinstance(value, yaml.ScalarNode) and value.value:
+            if way in _ARE_NAMES and isinstance(value, yaml.ScalarNode) and value.value:
                 value.tag = _TAG + "str"
+            meaning = key.value if key.tag == _TAG + "str" else read_value(key.value)
+            if meaning in seen:
+                raise entry.error("this key is given twice; remove one.")
+            seen.add(meaning)
             yield from _note_lines(value, entry)

@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
+from gymnasium import spaces
 from pandas import read_csv
 from sb3_contrib import QRDQN, TQC, CrossQ
 from stable_baselines3 import DDPG, DQN, SAC, TD3
@@ -263,3 +264,20 @@ def test_odd_labels_keep_sb3s_csv_log_readable(tmp_path):
     model.learn(100, PartitionStatsCallback(), log_interval=1)
     log = read_csv(tmp_path / "progress.csv")
     assert (log.filter(like="replay_arrivals").sum(axis=1) == log["time/total_timesteps"] - 1).all()
+
+
+@pytest.mark.filterwarnings("ignore:.*n_steps")
+@pytest.mark.parametrize("settings", [{"gamma": 0.5}, {"n_steps": 2}])
+def test_a_models_setting_that_the_buffer_would_override_is_refused(settings):
+    buffer = {"replay_buffer_class": PartitionedReplayBuffer, "replay_buffer_kwargs": {"gamma": 0.99}}
+    with pytest.raises(ValueError, match="the buffer's would count"):
+        DQN("MlpPolicy", "CartPole-v1", learning_starts=0, **buffer, **settings).learn(8)
+
+
+def test_a_loaded_buffer_of_other_actions_is_refused(tmp_path):
+    model = DQN("MlpPolicy", "CartPole-v1", learning_starts=0, buffer_size=9)
+    model.replay_buffer = PartitionedReplayBuffer(9, model.observation_space, spaces.Discrete(5))
+    model.save_replay_buffer(tmp_path / "buffer")
+    model.load_replay_buffer(tmp_path / "buffer")
+    with pytest.raises(ValueError, match=r"action_space Discrete\(5\), but the model has Discrete\(2\)"):
+        model.learn(8)

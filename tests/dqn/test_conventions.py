@@ -151,7 +151,8 @@ def test_n_steps_and_gamma_reach_the_buffer(tmp_path):
     [
         (RecurrentDDQN, {"n_steps": 1}, "sequence_length"),
         (DQN, {"n_steps": 2}, "n_steps"),
-        (DQN, {"env": Counter()}, "obs_shape"),
+        (DQN, {"env": Counter()}, "observation_space"),
+        (DQN, {"env": Noise(spaces.Box(0, 255, (4,), np.uint8))}, "observation_space"),
     ],
 )
 def test_a_buffer_that_does_not_fit_is_refused(saver, saved, cause, tmp_path):
@@ -161,6 +162,41 @@ def test_a_buffer_that_does_not_fit_is_refused(saver, saved, cause, tmp_path):
     with pytest.raises(ValueError, match=cause):
         model.load_replay_buffer(tmp_path / "buffer")
     assert model.replay_buffer is buffer
+
+
+def test_sb3s_buffer_cannot_silently_replace_ours(tmp_path):
+    build(DQN).save_replay_buffer(tmp_path / "buffer")
+    with pytest.raises(ValueError, match=r"extend\(\)"):
+        build(DQN, replay_buffer_class=PartitionedReplayBuffer).load_replay_buffer(tmp_path / "buffer")
+
+
+@pytest.mark.parametrize("share", [0, 0.3, 0.6, 0.95])
+def test_a_file_that_is_cut_short_is_named(share, tmp_path):
+    model = build(DQN, replay_buffer_class=PartitionedReplayBuffer).learn(20)
+    buffer = model.replay_buffer
+    for save, load in [(model.save, DQN.load), (model.save_replay_buffer, model.load_replay_buffer)]:
+        save(path := tmp_path / "saved.file")
+        path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
+        with pytest.raises(ValueError, match=r"saved\.file is cut short"):
+            load(path)
+    assert model.replay_buffer is buffer
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_nan_observation_stops_training_before_it_reaches_the_weights(algorithm):
+    class Faulty(Counter):
+        def observe(self):
+            return super().observe() * (np.nan if self.episode == 3 else 1)
+
+    model = build(algorithm, Faulty())
+    with pytest.raises(ValueError, match="an observation or a reward is NaN"):
+        model.learn(200)
+    assert weights_of(model.q_net).isfinite().all()
+
+
+def test_settings_that_sb3_takes_and_other_letter_cases_work():
+    model = build(DQN, exploration_fraction=0, loss="MSE", train_freq=(1, "Episode")).learn(30)
+    assert (model.exploration_rate, model.loss) == (0.05, "mse")
 
 
 def test_a_buffer_with_another_gamma_is_refused(tmp_path):
@@ -183,6 +219,10 @@ OURS = {"replay_buffer_class": PartitionedReplayBuffer}
         (DQN, {"weight_init": "xavier"}, "glorot"),
         (DQN, {"double_q": "false"}, "double_q"),
         (DQN, {"batch_size": 0}, "batch_size"),
+        (DQN, {"batch_size": 10**9}, "batch_size"),
+        (DQN, {"buffer_size": 10**11}, "buffer_size"),
+        (DQN, {"max_grad_norm": 0}, "max_grad_norm"),
+        (DQN, {"exploration_fraction": -1}, "exploration_fraction"),
         (DQN, {"gamma": 1.5}, "gamma"),
         (DQN, {"target_update_interval": (5, "epoch")}, "'step', 'episode'"),
         (DQN, {"target_update_interval": 0}, "target_update_interval"),
@@ -204,6 +244,8 @@ def test_bad_settings_are_refused(algorithm, kwargs, cause):
 
 
 def test_policies_of_the_other_kind_are_refused():
+    with pytest.raises(ValueError, match="use one of MlpGruPolicy"):
+        RecurrentDDQN("MlpPolicy", "CartPole-v1")
     with pytest.raises(ValueError, match="needs RecurrentDDQN"):
         DQN(MlpGruPolicy, "CartPole-v1")
     with pytest.raises(ValueError, match="MlpGruPolicy"):

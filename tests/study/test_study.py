@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch as th
 from PIL import Image
 from stable_baselines3.common.monitor import load_results
 
@@ -236,12 +237,40 @@ def test_a_mistake_fails_before_any_training(command, folder, old, new, message)
 def test_mistakes_on_the_command_line(command, folder):
     assert "'split'" in command("study study.yml --arms spilt --out out", 2)
     assert "unknown study" in command("study dmeo --out out", 2)
+    assert "without a file" in command("study study.yml --rule outcome --out out", 2)
+    (folder / "own.yml").write_text(STUDY.partition("  uniform")[0] + "  one: {algo: mrm_dqn}")
+    assert "every arm sets its own" in command("study own.yml --algo dqn --out out", 2)
     assert "name an env" in command("study --out out", 2)
     assert "not a study's folder" in command("report .", 2)
     (folder / "agent.gif").write_text("mine")
     assert "another --out" in command("study study.yml --out .", 2)
     with claimed(folder / "out"):
         assert "another command" in command("study study.yml --out out", 2)
+
+
+def test_a_rule_from_the_command_line_and_settings_that_had_no_effect(command, folder):
+    line = "study --env Bridge-v0 --gym-packages bridge -conf zoo.yml --seeds 1 --arms partitioned --out out"
+    (folder / "zoo.yml").write_text((folder / "zoo.yml").read_text().replace("size: 8", "size: 48"))
+    printed = command(f"{line} --rule bridge.ended --quotas true:20 false:1 maybe:1 -n 80")
+    assert "by the rule bridge.ended" in printed
+    assert "the rule never returned maybe." in printed
+    assert "True held too few rows" in printed
+    assert "ended before their first gradient step" in command(f"{line} -n 40")
+
+
+def test_a_damaged_plan_and_a_killed_write_are_cleared_up(command, folder):
+    (folder / "study.yml").write_text(STUDY.replace("uniform", "off").replace("split", "on") + "gif: off")
+    command("study study.yml --out out --seeds 1")
+    assert json.loads((folder / "out/study.json").read_text())["plan"]["gif"] == "off"
+    (folder / "out/study.json").write_text('{"format": 1, "pl')
+    (partial := folder / "out/runs/.run.json.123.partial").touch()
+    assert "0 to do" in command("study study.yml --out out --seeds 1")
+    assert not partial.exists()
+
+
+@pytest.mark.skipif(th.cuda.is_available(), reason="needs a machine without a GPU")
+def test_a_missing_device_is_not_replaced(command):
+    assert "finds no cuda" in command("study study.yml --out out --seeds 1 --device cuda", 1)
 
 
 def test_a_folder_of_format_1_opens(command, folder):

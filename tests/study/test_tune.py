@@ -14,6 +14,7 @@ from PIL import Image
 from sb3_mrm.study import tuning
 from sb3_mrm.zoo.search import open_journal
 from tests.study.helpers import TUNE, hanging_process, rows
+from tests.test_files import fill_the_disk
 from tests.zoo.workspace import SCRIPT, ZOO_YAML
 
 
@@ -95,6 +96,24 @@ def test_a_killed_search_continues_and_other_settings_start_afresh(command, fold
     assert "quota terminal" in rows("out/trials.csv")[0]
 
 
+def test_a_search_too_short_to_learn_stops(command):
+    assert "before learning_starts" in command(f"{TUNE} --trials 5 -n 40", 1)
+
+
+def test_a_users_own_best_yml_is_kept(command, folder):
+    (folder / "out").mkdir()
+    (folder / "out/best.yml").write_text("mine")
+    assert "no study wrote the best.yml" in command(f"{TUNE} --trials 1", 2)
+
+
+def test_a_disk_that_fills_as_a_trial_ends_is_named(command, monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.setattr(tuning, "_score", lambda *_: 1.0)
+        patched.setattr(optuna.Trial, "report", lambda *_: fill_the_disk(patched))
+        assert "make room" in command(f"{TUNE} --trials 1 --seeds 1 --final-seeds 1", 1)
+    command(f"{TUNE} --trials 1 --seeds 1 --final-seeds 1")
+
+
 def test_a_broken_rule_stops_the_search(command, folder):
     printed = command(f"{TUNE} --trials 5 --rule bridge.broken --quotas a:1 b:1", 1)
     assert re.search("search stops: RuntimeError.*no such plank", printed)
@@ -110,6 +129,8 @@ def test_a_broken_rule_stops_the_search(command, folder):
         ("--quotas 1 3", "--quotas.*each label once"),
         ("--quotas fall:1 fall:2 other:3", "--quotas.*each label once"),
         ("--algo qrdqn --search bias_correction", "its own loss"),
+        ("--quotas fall=1", "--quotas.*as in crash:1"),
+        ("--final-seeds 10000", "at most 6,666"),
         ("--heartbeat 5", "--storage"),
     ],
 )

@@ -9,7 +9,7 @@ from sb3_mrm.zoo import register_algorithms
 from sb3_mrm.zoo.blocks import OUR_YAMLS, Block, find_block
 from sb3_mrm.zoo.errors import Place, SettingsError
 from sb3_mrm.zoo.manager import ModelBuilder
-from sb3_mrm.zoo.yaml_files import read_yaml
+from sb3_mrm.zoo.yaml_files import as_yaml, read_yaml
 
 HERE = Place("test")
 OUR_ENVS = [env for env in gym.registry if env.startswith("sb3_mrm/")]
@@ -70,6 +70,9 @@ def test_the_default_block_suits_dict_observations():
         CLEAN.replace("batch_size", "Batch_Size").replace("CartPole", "cartpole"),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        "default: {}\n" + CLEAN.replace("CartPole-v1", "\u201cCartPole-v1\u201d"),
+        "cartpole-v1: {}\n" + CLEAN,
+        "batch_size: &size 64\n" + CLEAN.replace("64", "*size"),
     ],
 )
 def test_a_file_as_people_type_it_gives_the_clean_block(tmp_path, content):
@@ -96,6 +99,12 @@ def test_a_file_as_people_type_it_gives_the_clean_block(tmp_path, content):
         (PARTITIONED + "{rule: cartpole}", "line 7.*cart_pole"),
         (PARTITIONED + "{gamma: 0.5}\n  gamma: 0.9", "differs"),
         ("  frame_stack: 4\n  normalize: true", "line 6.*FrameStackObservation"),
+        ("gamma: 0.9", "line 6.*in no block"),
+        ("  normalize: 'false'", "line 6.*cannot evaluate"),
+        ("  normalize: 'True'", "line 6.*without quotes"),
+        ("  frame_stack: 0", "line 6.*at least 1"),
+        (PARTITIONED + "{rule: 'info:x', quotas: {1: 1, 01: 5}}", "line 7.*twice"),
+        (PARTITIONED + "\n    alpha: 7", "line 8.*alpha must be"),
         ("  policy: MlpPolcy", "'MlpPolicy'"),
         ("  env_kwargs: &loop [*loop]", "contains itself"),
         ("  # caf\xe9".encode("cp1252") + b"\n", "UTF-8"),
@@ -132,6 +141,27 @@ def test_null_switches_a_key_off():
     block = find_block("dqn", "CartPole-v1").override({"frame_stack": 2, "env_kwargs": {"no": 1}}, HERE)
     off = dict.fromkeys(["frame_stack", "env_kwargs", "policy", "noise_type", "noise_std"])
     assert build(block, **off).observation_space.shape == (4,)
+
+
+@pytest.mark.parametrize("word", ["None", "none", "off"])
+def test_other_words_for_null(tmp_path, word):
+    keys = ["replay_buffer_class", "normalize", *(["env_wrapper", "callback"] if word != "off" else [])]
+    model = build(block_of(tmp_path, CLEAN + "".join(f"  {key}: {word}\n" for key in keys)))
+    assert (type(model.replay_buffer), model.get_vec_normalize_env()) == (ReplayBuffer, None)
+
+
+def test_a_mapping_can_name_classes(tmp_path):
+    typed = CLEAN.replace("[100]", "[100], activation_fn: nn.Tanh, optimizer_class: th.optim.SGD")
+    policy = build(block_of(tmp_path, typed)).policy
+    assert (policy.activation_fn.__name__, type(policy.optimizer).__name__) == ("Tanh", "SGD")
+
+
+def test_labels_keep_their_meaning_when_read_and_written(tmp_path):
+    (path := tmp_path / "quotas.yml").write_text("{on: 1, No: 1, '1e3': 1, true: 1, 2: 1}")
+    labels = ["on", "No", "1e3", True, 2]
+    assert list(read_yaml(path)[0]) == labels
+    path.write_text(as_yaml(dict.fromkeys(labels, 1)))
+    assert list(read_yaml(path)[0]) == labels
 
 
 def test_priorities_are_refused_where_they_cannot_work():

@@ -77,8 +77,45 @@ def test_resuming_takes_the_checkpoints_buffer_and_the_new_quotas(command, folde
     assert sum(one["stored"] for one in buffer.stats().values()) == 99 + 200
 
     other_rule = "\"replay_buffer_kwargs:dict(rule='bridge.broken', quotas=dict(fall=1, other=1))\""
-    for change in (other_rule, "n_steps:2", "buffer_size:500", "replay_buffer_class:None"):
+    other_beta = other_rule.replace("broken'", "fell', beta=0.9")
+    changes = ["n_steps:2", "gamma:0.5", "n_envs:2", "buffer_size:500", "replay_buffer_class:None"]
+    for change in (other_rule, other_beta, *changes):
         assert "saved buffer has" in command(f"{TRAIN} -i {RUN.format(1)}/Bridge-v0.zip -params {change}", 2)
+
+
+def test_resuming_without_a_conf_keeps_the_runs_block_and_learns_at_once(command, folder):
+    command(f"{TRAIN} --save-replay-buffer --save-freq 100 -params normalize:true")
+    resume = f"train --algo dqn {BRIDGE} -n 20 --save-replay-buffer -i {RUN.format(1)}/"
+    command(f"{resume}Bridge-v0.zip")
+    updates = [DQN.load(f"{RUN.format(run)}/Bridge-v0.zip")._n_updates for run in (1, 2)]
+    assert updates[1] == updates[0] + 5
+
+    for name in ("replay_buffer.pkl", "rl_model_replay_buffer_100_steps.pkl", "Bridge-v0/vecnormalize.pkl"):
+        (folder / RUN.format(1) / name).unlink()
+    printed = command(f"{resume}rl_model_100_steps.zip")
+    assert "starts empty" in printed and "Nothing was learned" in printed
+    assert saved_buffer(folder, 3).rule == "bridge.fell"
+    assert (
+        pickle.loads((folder / RUN.format(3) / "Bridge-v0/vecnormalize.pkl").read_bytes()).obs_rms.count > 120
+    )
+
+
+def test_resuming_tells_one_lambda_from_another(command):
+    kwargs = "replay_buffer_kwargs:dict(quotas=[1, 1], rule=lambda t: "
+    train = f'{TRAIN} -n 20 --save-replay-buffer -params "{kwargs}'
+    command(f'{train}t.terminated)"')
+    resume = f"-i {RUN.format(1)}/Bridge-v0.zip"
+    command(f'{train}t.terminated)" {resume}')
+    assert "another rule" in command(f'{train}t.action)" {resume}', 2)
+
+
+def test_files_that_are_cut_short_are_named(command, folder):
+    command(f"{TRAIN} -n 60 --save-replay-buffer")
+    for name in ("replay_buffer.pkl", "Bridge-v0.zip"):
+        path = folder / RUN.format(1) / name
+        path.write_bytes(path.read_bytes()[:-500])
+        assert f"{name} is cut short" in command(f"{TRAIN} -i {RUN.format(1)}/Bridge-v0.zip", 2)
+    assert "is cut short" in command(f"enjoy --algo dqn {BRIDGE} --no-render", 2)
 
 
 def test_resuming_goes_on_from_the_saved_epsilon_with_the_blocks_buffer(command, folder, monkeypatch):
@@ -139,6 +176,7 @@ def test_a_trial_is_the_run_that_its_id_and_seed_train(command, folder, monkeypa
     monkeypatch.setattr(DQN, "learn", noted)
     rule = "replay_buffer_kwargs:dict(rule='bridge.ended', quotas={True: 1, False: 1})"
     line = f'{TRAIN} -n 60 -params "{rule}" --storage search.log --study-name one'
+    (folder / "search.log").write_text('{"op_code":0,"wor')  # as a kill leaves it
     command(f"{line} -optimize --n-trials 2 --no-optim-plots")
     (folder / "zoo.yml").write_text(ZOO_YAML.replace("bridge.fell", "bridge.ended"))
     command(f"{TRAIN} -n 60 --storage search.log --study-name one --trial-id 1")
@@ -171,6 +209,10 @@ def test_ctrl_c_saves_the_model_and_says_that_it_is_unfinished(command, folder, 
         ("train --algo dqn --trial-id 0 --study-name one --storage sqlite:///no/one.db", "cannot open"),
         ("train --algo dqn -conf nothing.yml", "cannot read"),
         ("train --gym-packages bridge.py", "without '.py'"),
+        ("train --algo dqn --env Ledge-v0", "--gym-packages"),
+        ("train --algo mrm_dqn -params gamma:2", "--hyperparams (gamma): gamma must be"),
+        ("train --algo mrm_dqn --env Pendulum-v1", "sac for continuous"),
+        ("train --algo dqn -i logs", "Pass a saved model"),
         ("enjoy --algo dqn", "--folder"),
     ],
 )
@@ -190,3 +232,16 @@ def test_a_full_disk_leaves_a_stock_algorithms_best_model_whole(command, folder,
     assert "No space left" in command(f"{TRAIN} --eval-freq 20", 1)
     (saved,) = folder.glob("logs/dqn/*/*.zip")
     assert DQN.load(saved).num_timesteps == 20
+
+
+def test_a_buffer_that_does_not_fit_on_the_disk_leaves_a_model_that_plays(command, monkeypatch):
+    save = DQN.save_replay_buffer
+    monkeypatch.setattr(DQN, "save_replay_buffer", lambda *given: fill_the_disk(monkeypatch) or save(*given))
+    assert "replay_buffer.pkl" in command(f"{TRAIN} --save-replay-buffer -params normalize:true", 1)
+    assert "Episode Reward" in command(f"enjoy --algo dqn {BRIDGE} --no-render -n 30")
+
+
+def test_a_library_that_gymnasium_misses_is_traced_to_its_extra(command, monkeypatch):
+    command("train --algo dqn -n 1")
+    monkeypatch.setitem(sys.modules, "pygame", None)
+    assert 'pip install "sb3-mrm[render]"' in command("enjoy --algo dqn -n 1", 2)

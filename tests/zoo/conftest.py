@@ -1,1 +1,0 @@
-from tests.zoo.workspace import command, folder  # noqa: F401
