@@ -4,7 +4,6 @@ Run with ``python -m benchmarks.algorithms [TABLE ...]``. The env costs almost n
 no overhead. Figures are env steps per CPU second.
 """
 
-import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,16 +12,16 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import stable_baselines3 as sb3
-import torch as th
 from sb3_contrib import RecurrentPPO
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 import sb3_mrm
 from benchmarks.contenders import ACTIONS, EPISODE_STEPS, GAMMA, SPACES, by_first_entry
-from benchmarks.timing import print_table
+from benchmarks.timing import print_table, run_tables
 
-ROUNDS, SECONDS_PER_ROUND = 9, 0.15
+ROUNDS, SECONDS_PER_ROUND = 15, 0.1
 POLICIES = {"8 floats": "Mlp", "Dict": "MultiInput", "84x84x4": "Cnn"}
+BUFFERS = {"partitions": sb3_mrm.PartitionedReplayBuffer, "priorities": sb3_mrm.PrioritizedReplayBuffer}
 GRID = [(name, n_envs) for name in POLICIES for n_envs in (1, 8, 64)]
 ROLLOUT = 256  # Env steps between the recurrent algorithms' rounds of training.
 
@@ -74,21 +73,21 @@ def dqn(algorithm: Callable[..., Any], name: str, n_envs: int, **keywords: Any) 
 
 
 def shapes() -> None:
-    partitioned = {"replay_buffer_class": sb3_mrm.PartitionedReplayBuffer}
-    prioritized = {"replay_buffer_class": sb3_mrm.PrioritizedReplayBuffer}
     columns = {
-        "SB3's DQN": partial(dqn, sb3.DQN),
-        "partitioned": partial(dqn, sb3.DQN, **partitioned),
-        "prioritized": partial(dqn, sb3.DQN, **prioritized),
-        "Our `DQN`": partial(dqn, sb3_mrm.DQN),
-        "partitioned ": partial(dqn, sb3_mrm.DQN, **partitioned),
-        "prioritized ": partial(dqn, sb3_mrm.DQN, **prioritized),
-        "`QMixDQN`": partial(dqn, sb3_mrm.QMixDQN),
+        "SB3's DQN": (sb3.DQN, None),
+        **{f"with {name}": (sb3.DQN, cls) for name, cls in BUFFERS.items()},
+        "Our `DQN`": (sb3_mrm.DQN, None),
+        **{f"ours with {name}": (sb3_mrm.DQN, cls) for name, cls in BUFFERS.items()},
+        "`QMixDQN`": (sb3_mrm.QMixDQN, None),
     }
-    print_table(
-        ["Observation", "Envs", *columns],
-        ([name, n, *speeds([make(name, n) for make in columns.values()], 4 * n)] for name, n in GRID),
-    )
+
+    def row(name: str, n_envs: int) -> list[object]:
+        models = [
+            dqn(algorithm, name, n_envs, replay_buffer_class=cls) for algorithm, cls in columns.values()
+        ]
+        return [name, n_envs, *speeds(models, 4 * n_envs)]
+
+    print_table(["Observation", "Envs", *columns], (row(*case) for case in GRID))
 
 
 def rules() -> None:
@@ -106,7 +105,7 @@ def rules() -> None:
                 yield [partitions, n_steps, n_envs, *speeds(models, 4 * n_envs)]
 
     algorithms = sb3.DQN, sb3_mrm.DQN, sb3_mrm.QMixDQN
-    header = ["Partitions", "`n_steps`", "Envs", "SB3's DQN", "partitioned", "Our `DQN`", "`QMixDQN`"]
+    header = ["Partitions", "`n_steps`", "Envs", "SB3's DQN", "with partitions", "Our `DQN`", "`QMixDQN`"]
     print_table(header, rows())
 
 
@@ -119,17 +118,14 @@ def sequences() -> None:
         theirs = {"n_steps": ROLLOUT // n_envs, "batch_size": ROLLOUT, "n_epochs": 1, "policy_kwargs": lstm}
         ours = {"train_freq": ROLLOUT // n_envs, "gradient_steps": 1, "buffer_size": 20_000}
         models = [RecurrentPPO(f"{POLICIES[name]}LstmPolicy", envs(name, n_envs), **theirs, **shared)]
-        for cls in (None, sb3_mrm.PartitionedReplayBuffer, sb3_mrm.PrioritizedReplayBuffer):
+        for cls in (None, *BUFFERS.values()):
             policy, env = f"{POLICIES[name]}GruPolicy", envs(name, n_envs)
             models.append(sb3_mrm.RecurrentDDQN(policy, env, replay_buffer_class=cls, **ours, **shared))
         return [name, n_envs, *speeds(models, ROLLOUT)]
 
-    header = ["Observation", "Envs", "RecurrentPPO", "`RecurrentDDQN`", "partitioned", "prioritized"]
+    header = ["Observation", "Envs", "RecurrentPPO", "`RecurrentDDQN`", *(f"with {name}" for name in BUFFERS)]
     print_table(header, (row(*case) for case in GRID))
 
 
 if __name__ == "__main__":
-    th.set_num_threads(1)
-    tables = {table.__name__: table for table in (shapes, rules, sequences)}
-    for chosen in sys.argv[1:] or tables:
-        tables[chosen]()
+    run_tables(shapes, rules, sequences)

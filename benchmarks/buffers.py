@@ -3,15 +3,13 @@
 Run with ``python -m benchmarks.buffers [TABLE ...]``; it needs the ``bench`` extra.
 """
 
-import sys
 from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
-import torch as th
 
 from benchmarks.contenders import SB3, SPACES, Cpprb, Tianshou, by_first_entry, ours
-from benchmarks.timing import microseconds, print_table
+from benchmarks.timing import microseconds, print_table, run_tables
 from sb3_mrm import PrioritizedReplayBuffer
 
 MILLION = 10**6
@@ -112,7 +110,4 @@ def shapes() -> None:
 
 
 if __name__ == "__main__":
-    th.set_num_threads(1)
-    tables = {table.__name__: table for table in (partitioned, prioritized, shapes)}
-    for chosen in sys.argv[1:] or tables:
-        tables[chosen]()
+    run_tables(partitioned, prioritized, shapes)

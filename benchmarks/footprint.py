@@ -1,14 +1,17 @@
 """Memory, saving and start-up, each measured in a new process.
 
-Run with ``python -m benchmarks.footprint``; it needs the ``bench`` extra and 4 GB of memory.
+Run with ``python -m benchmarks.footprint [TABLE ...]``; it needs the ``bench`` extra and 4 GB of memory.
 """
 
 import os
+import pickle
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -16,15 +19,22 @@ from pathlib import Path
 import psutil
 from stable_baselines3.common.save_util import load_from_pkl, save_to_pkl
 
+import sb3_mrm
 from benchmarks.contenders import SB3, SPACES, by_first_entry, ours
-from benchmarks.timing import print_table
+from benchmarks.timing import print_table, run_tables, seconds_to_run
 
 # Unequal capacities, so that rows outlive their neighbours and share fewer observations.
 BUFFERS = {
     "SB3": SB3,
     "one partition": lambda *arguments: ours(*arguments, rule="uniform"),
-    "3 partitions": lambda *arguments: ours(*arguments, **by_first_entry(3), capacities=[1, 3, 20]),
+    '`"auto"`, prioritized': lambda *arguments: ours(*arguments, alpha=0.6),
     "12 partitions": lambda *arguments: ours(*arguments, **by_first_entry(12), capacities=[*range(1, 13)]),
+}
+# Whether the package's folder and the home folder can be written to.
+INSTALLS = {
+    "cold Numba cache": (True, True),
+    "read-only install": (False, True),
+    "read-only install and home": (False, False),
 }
 FIRST_CALLS = """
 import time, numpy as np
@@ -39,16 +49,16 @@ print(time.perf_counter() - start)
 
 
 def measure(name: str, space_name: str, size: int) -> list[float]:
-    """Resident megabytes of a buffer that has turned over once; seconds to save it and to load it."""
+    """Resident megabytes of a buffer that has turned over once; seconds to fill, save and load it."""
     space = SPACES[space_name]
-    BUFFERS[name](10, space).buffer.sample(1)  # Loads the code, which is not the buffer's memory.
-    before = psutil.Process().memory_info().rss
-    filled = BUFFERS[name](size, space, 1 if size < 10**6 else 64)
+    pickle.loads(pickle.dumps(BUFFERS[name](10, space).buffer)).sample(1)  # Loads the code.
+    before, start = psutil.Process().memory_info().rss, time.process_time()
+    filled = BUFFERS[name](size, space, 1 if size < 10**5 else 64)
     while not filled.buffer.full:
         filled.add()
     for _ in range(filled.buffer.buffer_size):
         filled.add()
-    buffer = filled.buffer
+    buffer, filling = filled.buffer, time.process_time() - start
     del filled
     megabytes = (psutil.Process().memory_info().rss - before) / 1e6
     with tempfile.TemporaryDirectory() as folder:
@@ -58,33 +68,42 @@ def measure(name: str, space_name: str, size: int) -> list[float]:
         del buffer
         start = time.process_time()
         load_from_pkl(Path(folder, "buffer.pkl"))
-        return [megabytes, saving, time.process_time() - start]
+        return [megabytes, filling, saving, time.process_time() - start]
 
 
-def memory_rows():
-    for space_name, size in (("84x84x4", 50_000), ("8 floats", 10**6)):
-        for name in BUFFERS:
-            with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                megabytes, *seconds = process.submit(measure, name, space_name, size).result()
+def measure_apart(name: str, space_name: str, size: int) -> list[float]:
+    """The medians of three new processes."""
+    runs = []
+    for _ in range(3):
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            runs.append(process.submit(measure, name, space_name, size).result())
+    return list(map(statistics.median, zip(*runs, strict=True)))
+
+
+def memory_rows() -> Iterator[list[str]]:
+    for space_name, size in (("84x84x4", 50_000), ("Dict", 10**6), ("8 floats", 10**6)):
+        for name in ("SB3", "one partition", "12 partitions"):
+            megabytes, _, *seconds = measure_apart(name, space_name, size)
             if name == "SB3":
                 baseline = megabytes
-            ratio = f"{megabytes / baseline:.2f}x"
-            yield [
-                f"{size:,} of {space_name}",
-                name,
-                f"{megabytes:,.0f}",
-                ratio,
-                *(f"{s:.2f}" for s in seconds),
-            ]
+            cells = f"{megabytes:,.0f}", f"{megabytes / baseline:.2f}x", *(f"{s:.2f}" for s in seconds)
+            yield [f"{size:,} of {space_name}", name, *cells]
 
 
-def seconds_to_run(*arguments: str) -> float:
-    start = time.perf_counter()
-    subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL)
-    return time.perf_counter() - start
+def growth_rows() -> Iterator[list[str]]:
+    """In brackets, each figure over that of the row above."""
+    for name in ("SB3", '`"auto"`, prioritized'):
+        smaller = None
+        for size in (10**5, 10**6, 10**7):
+            figures = measure_apart(name, "8 floats", size)
+            cells = [f"{figures[0]:,.0f}", *(f"{seconds:.3f}" for seconds in figures[1:])]
+            for column, before in enumerate(smaller or ()):
+                cells[column] += f" ({figures[column] / before:.0f}x)"
+            yield [name, f"{size:,}", *cells]
+            smaller = figures
 
 
-def start_up_rows():
+def start_up_rows() -> Iterator[list[str]]:
     commands = {
         "`import stable_baselines3`": ("-c", "import stable_baselines3"),
         "`import sb3_mrm`": ("-c", "import sb3_mrm"),
@@ -93,14 +112,40 @@ def start_up_rows():
     }
     for name, arguments in commands.items():
         yield [name, f"{statistics.median(seconds_to_run(*arguments) for _ in range(5)):.2f}"]
-    with tempfile.TemporaryDirectory() as cache:
-        for state in ("cold", "warm"):
-            output = subprocess.check_output(
-                [sys.executable, "-c", FIRST_CALLS], env={**os.environ, "NUMBA_CACHE_DIR": cache}
+    for case, (package_is_writable, home_is_writable) in INSTALLS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            package, home = Path(folder, "sb3_mrm"), Path(folder, "home")
+            shutil.copytree(
+                Path(sb3_mrm.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__")
             )
-            yield [f"first add, draw and update, {state} Numba cache", f"{float(output):.2f}"]
+            # A file in a folder's place stops even root, whom permissions do not.
+            for cache in () if package_is_writable else (package / "buffers", package / "rules"):
+                (cache / "__pycache__").touch()
+            home.mkdir() if home_is_writable else home.touch()
+            environment = {**os.environ, "HOME": str(home), "XDG_CACHE_HOME": str(home / ".cache")}
+            environment.pop("NUMBA_CACHE_DIR", None)
+            first, second = (
+                float(
+                    subprocess.check_output([sys.executable, "-c", FIRST_CALLS], cwd=folder, env=environment)
+                )
+                for _ in range(2)
+            )
+        yield [f"first add, draw and update, {case}", f"{first:.2f}, then {second:.2f}"]
+
+
+def memory() -> None:
+    print_table(["Full buffer", "Kind", "Resident MB", "of SB3's", "Save, s", "Load, s"], memory_rows())
+
+
+def growth() -> None:
+    print_table(
+        ["Buffer", "Transitions", "Resident MB", "Fill twice, s", "Save, s", "Load, s"], growth_rows()
+    )
+
+
+def start_up() -> None:
+    print_table(["Start-up", "Seconds"], start_up_rows())
 
 
 if __name__ == "__main__":
-    print_table(["Full buffer", "Kind", "Resident MB", "of SB3's", "Save, s", "Load, s"], memory_rows())
-    print_table(["Start-up", "Seconds"], start_up_rows())
+    run_tables(memory, growth, start_up)

@@ -1,9 +1,13 @@
 """Side-by-side timing and Markdown tables."""
 
 import statistics
+import subprocess
+import sys
 import time
 import timeit
 from collections.abc import Callable, Iterable, Mapping
+
+import torch as th
 
 ROUNDS = 15
 SECONDS_PER_ROUND = 0.02
@@ -20,6 +24,13 @@ def microseconds(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
     return {name: statistics.median(times[name] for times in rounds) for name in calls}
 
 
+def seconds_to_run(*arguments: str) -> float:
+    """Wall time of a new Python process."""
+    start = time.perf_counter()
+    subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL)
+    return time.perf_counter() - start
+
+
 def print_table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
     """Rows print as they are measured."""
     names = list(header)
@@ -31,3 +42,11 @@ def print_table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None
             "|",
             flush=True,
         )
+
+
+def run_tables(*tables: Callable[[], None]) -> None:
+    """Print the tables that the command line names, or else all of them."""
+    th.set_num_threads(1)
+    by_name = {table.__name__: table for table in tables}
+    for name in sys.argv[1:] or by_name:
+        by_name[name]()

@@ -1,5 +1,6 @@
 """The partitions: first-in first-out rings of records in one shared array."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,7 +89,11 @@ class Queues:
         ring = self.arrays.rings[partition]
         if not self.arrays.prioritized:
             return np.ones(ring["count"])
-        return self.arrays.forest.sums[ring["root"] + ring["first_leaf"] + self.places(partition)]
+        return np.concatenate(_stretches(self.arrays.forest.sums[ring["root"] + ring["first_leaf"] :], ring))
+
+    def _records(self, partition: int) -> np.ndarray:
+        ring = self.arrays.rings[partition]
+        return np.concatenate(_stretches(self.arrays.records[ring["start"] :], ring))
 
     def stats(self) -> list[dict[str, Any]]:
         columns = self.arrays.rings[["steps", "capacity", "arrivals", "sampled", "count", "births"]].tolist()
@@ -111,20 +116,21 @@ class Queues:
     def make_room(self) -> None:
         """Lay the rings out again, each with slack in proportion to what it holds."""
         rings = self.arrays.rings.copy()
-        spread = max(rings["count"].sum() // 4, _FIRST_SLOTS // self._layout.stride) // len(rings)
+        spread = max(rings["count"].sum() // 8, _FIRST_SLOTS // self._layout.stride) // len(rings)
         rings["room"] = np.minimum(
-            rings["count"] * 3 // 2 + rings["incoming"] + spread + 1, rings["capacity"]
+            rings["count"] * 5 // 4 + rings["incoming"] + spread + 1, rings["capacity"]
         )
         rings["front"] = 0
         self._lay_out(rings, *self._contents())
 
-    def _contents(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """Each partition's records and, where there are priorities, its leaves."""
-        starts = self.arrays.rings["start"].tolist()
-        records = [self.arrays.records.take(start + self.places(p), axis=0) for p, start in enumerate(starts)]
-        return records, [self.leaves(p) for p in range(len(starts)) if self.arrays.prioritized]
+    def _contents(self) -> tuple[Iterator[np.ndarray], Iterator[np.ndarray]]:
+        """Each partition's records and, where there are priorities, its leaves, copied one at a time."""
+        partitions = range(len(self.arrays.rings))
+        return map(self._records, partitions), map(self.leaves, partitions if self.arrays.prioritized else ())
 
-    def _lay_out(self, rings: np.ndarray, records: list[np.ndarray], leaves: list[np.ndarray]) -> None:
+    def _lay_out(
+        self, rings: np.ndarray, records: Iterable[np.ndarray], leaves: Iterable[np.ndarray]
+    ) -> None:
         rooms = rings["room"].copy()
         rings["start"] = np.cumsum(rooms) - rooms
         table, forest = np.zeros((rooms.sum(), self._layout.words), np.int32), self.arrays.forest
@@ -143,8 +149,8 @@ class Queues:
         arrays = self.arrays
         return {
             **{name: arrays.rings[name].copy() for name in _SAVED_COLUMNS},
-            "records": records,
-            "leaves": leaves,
+            "records": list(records),
+            "leaves": list(leaves),
             "quotas": arrays.quotas,
             "recent_labels": arrays.recent_labels[: arrays.totals[ARRIVED]],
             "added": int(arrays.totals[ADDED]),
@@ -172,13 +178,18 @@ class Queues:
         arrays.recent_labels[: len(recent)] = recent
         arrays.totals[:] = state["added"], rings["arrivals"].sum(), rings["steps"].sum()
         self._lay_out(rings, records, leaves)
-        return np.concatenate([rows[:, IDS : IDS + layout.id_count].ravel() for rows in records])
+        return np.concatenate([rows[:, IDS : IDS + layout.id_count] for rows in records]).ravel()
 
 
-def _fill_ring(target: np.ndarray, ring: Any, values: np.ndarray) -> None:
-    before_wrap, after_wrap = np.split(values, [ring["room"] - ring["front"]])
-    target[ring["front"] :][: len(before_wrap)] = before_wrap
-    target[: len(after_wrap)] = after_wrap
+def _stretches(slots: np.ndarray, ring: Any) -> tuple[np.ndarray, np.ndarray]:
+    """A ring's filled slots before and after it wraps. ``slots`` begins at the ring's start."""
+    before_wrap = slots[ring["front"] : ring["room"]][: ring["count"]]
+    return before_wrap, slots[: ring["count"] - len(before_wrap)]
+
+
+def _fill_ring(slots: np.ndarray, ring: Any, values: np.ndarray) -> None:
+    before_wrap, after_wrap = _stretches(slots, ring)
+    before_wrap[...], after_wrap[...] = np.split(values, [len(before_wrap)])
 
 
 @kernel

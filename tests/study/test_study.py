@@ -137,12 +137,16 @@ def test_an_arm_may_be_named_like_a_number_or_a_switch(folder):
     assert ([arm.name for arm in plan.arms], plan.baseline) == (["0.50", "off"], "off")
 
 
+def heed_ctrl_c():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background job inherits "ignore"
+
+
 def test_after_kill_9_and_ctrl_c_the_study_ends_as_an_unbroken_one(command, folder):
     command("study study.yml --out unbroken --seeds 3 --jobs 2")
     for seed, stop in [(1, signal.SIGKILL), (2, signal.SIGINT)]:
         (folder / f"hang-{seed}").touch()
         arguments = [SCRIPT, "study", "study.yml", "--out", "out", "--seeds", "3"]
-        with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as study:
+        with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c) as study:
             worker = psutil.Process(hanging_process(folder))
             study.send_signal(stop)
             complaints = study.communicate(timeout=60)[1]
