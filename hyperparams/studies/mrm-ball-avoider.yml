@@ -12,7 +12,7 @@ references:
   paper PER: {successes: 5.7}
   paper MRM3: {successes: 464.67}
   paper MRM12: {successes: 1161.93}
-  blind baseline: {successes: 1077, final_return: 116}
+  blind baseline: {successes: 1068, final_return: 116}
 hyperparams:
   policy: MlpPolicy
   policy_kwargs: {net_arch: [256, 128, 64]}

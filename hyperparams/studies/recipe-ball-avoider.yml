@@ -7,7 +7,7 @@ eval_episodes: 200
 window: 500
 references:
   paper MRM12: {successes: 1161.93}
-  blind baseline: {successes: 1077, final_return: 116}
+  blind baseline: {successes: 1068, final_return: 116}
 arms:
   uniform: {replay_buffer_kwargs: {rule: uniform}}
   recipe: {}
