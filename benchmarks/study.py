@@ -6,12 +6,13 @@ starting Python, checking the file, evaluating, and writing the report. Needs tw
 
 import argparse
 import json
-import os
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
+
+import torch as th
+
+from benchmarks.timing import seconds_to_run
 
 ALGO, ENV = "dqn", "sb3_mrm/BallAvoiderRelative-v0"
 
@@ -32,10 +33,8 @@ def whole_study(steps: int, runs: int, jobs: int) -> float:
         arms = {f"copy {index}": {"stats_window_size": 100 + index} for index in range(runs)}
         study = {"algo": ALGO, "env": ENV, "steps": steps, "seeds": 1, "arms": arms}
         Path(folder, "study.yml").write_text(json.dumps(study))
-        flags = f"study study.yml --out out --device cpu --jobs {jobs}".split()
-        started = time.perf_counter()
-        subprocess.run([sys.executable, "-m", "sb3_mrm", *flags], cwd=folder, check=True, capture_output=True)
-        return time.perf_counter() - started
+        flags = ["--out", f"{folder}/out", "--device", "cpu", "--jobs", str(jobs)]
+        return seconds_to_run("-m", "sb3_mrm", "study", f"{folder}/study.yml", *flags)
 
 
 def main() -> None:
@@ -43,7 +42,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=30, help="length of a run")
     parser.add_argument("--runs", type=int, default=4)
     args = parser.parse_args()
-    os.environ["OMP_NUM_THREADS"] = "1"
+    th.set_num_threads(1)
 
     bare_learn(1500)  # fills Numba's cache
     steps = round(args.seconds * 10_000 / bare_learn(10_000))

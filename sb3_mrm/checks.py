@@ -8,6 +8,11 @@ from typing import Any
 
 import numpy as np
 
+NAN_ADVICE = (
+    "Either an observation or a reward is NaN or infinite, which SB3's VecCheckNan finds, or training has "
+    "diverged and needs a lower learning rate or smaller rewards."
+)
+
 
 def real_number(name: str, value: Any, low: float, high: float = math.inf) -> float:
     """``value`` as a finite float in ``[low, high]``. Text counts: YAML reads ``1e5`` as text."""

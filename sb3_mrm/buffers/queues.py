@@ -80,9 +80,7 @@ class Queues:
     def places(self, partition: int) -> np.ndarray:
         """Where a partition's records lie in its ring, oldest first."""
         ring = self.arrays.rings[partition]
-        places = np.arange(ring["front"], ring["front"] + ring["count"])
-        places[ring["room"] - ring["front"] :] -= ring["room"]
-        return places
+        return np.concatenate(_stretches(np.arange(ring["room"]), ring))
 
     def leaves(self, partition: int) -> np.ndarray:
         """A partition's priorities raised to alpha, oldest first."""

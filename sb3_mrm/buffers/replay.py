@@ -1,7 +1,6 @@
 """The two public buffers: SB3's interface to the engine."""
 
 import copy
-import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -22,7 +21,7 @@ from sb3_mrm.buffers.sampler import whole_partition
 from sb3_mrm.buffers.sb3_rows import steps_of
 from sb3_mrm.buffers.settings import MAX_BUFFER_SIZE, MAX_ENVS, Settings
 from sb3_mrm.buffers.stock_adapter import StockAdapter
-from sb3_mrm.buffers.stock_check import StockCheck
+from sb3_mrm.buffers.stock_check import StockCheck, training_model
 from sb3_mrm.checks import real_number, suggestion, whole_number
 from sb3_mrm.rules import Label, Rule, Shares, resolve_partitions
 from sb3_mrm.rules.labeller import plain_label
@@ -116,7 +115,7 @@ class PartitionedReplayBuffer(ReplayBuffer):
         self._partitions = resolve_partitions(rule, quotas, capacities, observation_space, action_space)
         self._engine = self._new_engine(self.buffer_size * self.n_envs)
         self._engine.sampler.seed_from_numpy()
-        self._adapter, self._check_caller = StockAdapter(), StockCheck()
+        self._adapter, self._check_fit = StockAdapter(), StockCheck()
         self._own_attributes = vars(self).keys() - subclass_attributes | {"_own_attributes"}
 
     def _new_engine(self, capacity: int) -> Engine:
@@ -211,11 +210,14 @@ class PartitionedReplayBuffer(ReplayBuffer):
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """SB3's interface. Weights and priorities reach a stock algorithm's loss through the rewards."""
-        self._check_caller(self, sys._getframe(1))
+        model = training_model()
+        if model is not None and model.replay_buffer is self:
+            self._check_fit(self, model)
         batch = self.draw(batch_size, env)
         rewards = batch.rewards
         if self.weighted:
-            rewards = self._adapter.track(batch, self.update_priorities if self.prioritized else None)
+            update = self.update_priorities if self.prioritized else None
+            rewards = self._adapter.track(batch, update, in_train=model is not None)
         samples: Any = DictReplayBufferSamples if self._engine.pool.is_dict else ReplayBufferSamples
         return samples(*batch[:4], rewards, batch.discounts)
 

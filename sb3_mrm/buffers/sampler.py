@@ -8,6 +8,7 @@ from sb3_mrm.buffers.queues import ADDED, QueueArrays, Queues, place_of
 from sb3_mrm.buffers.quotas import correction_weights, expected_rows, round_rows
 from sb3_mrm.buffers.records import Layout, Workspace, make_workspace
 from sb3_mrm.buffers.sum_tree import FAN, descend, refresh
+from sb3_mrm.checks import NAN_ADVICE
 from sb3_mrm.jit import entry_kernel, kernel
 from sb3_mrm.rules import MAX_PARTITIONS
 
@@ -94,11 +95,7 @@ class Sampler:
             self.arrays, queues, handles.ravel(), np.asarray(td_errors, float).ravel(), self._climbers
         )
         if outcome == _BAD_ERROR:
-            raise ValueError(
-                "td_errors holds NaN or infinity. Either an observation does, which SB3's VecCheckNan finds, "
-                "or training has diverged and needs a lower learning rate or smaller rewards. No priority "
-                "was changed."
-            )
+            raise ValueError(f"td_errors holds NaN or infinity. {NAN_ADVICE} No priority was changed.")
         if outcome == _BAD_HANDLE:
             raise ValueError(_NOT_HANDLES)
 

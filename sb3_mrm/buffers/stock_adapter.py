@@ -5,14 +5,11 @@ When that target reaches one of PyTorch's regression losses, the loss is weighte
 are noted. They become priorities only on ``backward()``, so looking at a batch changes nothing.
 """
 
-import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.base_class import BaseAlgorithm
 from torch.nn import functional as F
 
 from sb3_mrm.buffers.batches import Batch
@@ -38,24 +35,15 @@ class StockAdapter:
         self.has_reached_a_loss = False
         self._batches_unused = 0
 
-    def track(self, batch: Batch, update_priorities: Update | None) -> th.Tensor:
+    def track(self, batch: Batch, update_priorities: Update | None, in_train: bool) -> th.Tensor:
         """The batch's rewards, tracked. ``update_priorities`` is ``None`` where there are only weights."""
         # An algorithm that leaves PyTorch, as SBX does, drops the subclass without a trace.
-        if not self.has_reached_a_loss and _called_by_train():
+        if not self.has_reached_a_loss and in_train:
             self._batches_unused += 1
             if self._batches_unused > _MOST_BATCHES_UNUSED:
                 self._batches_unused = 0
                 _refuse()
         return _tracked(batch.rewards, _Ticket(self, batch, update_priorities))
-
-
-def _called_by_train() -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_name == "train" and isinstance(frame.f_locals.get("self"), BaseAlgorithm):
-            return True
-        frame = frame.f_back
-    return False
 
 
 class _Ticket:

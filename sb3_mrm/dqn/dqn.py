@@ -1,7 +1,6 @@
 """Deep Q-learning with SB3's interface."""
 
 import io
-import math
 import pathlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -16,14 +15,12 @@ from stable_baselines3.common.utils import get_parameters_by_name
 from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3_mrm.buffers.engine import MAX_BATCH_ROWS
-from sb3_mrm.buffers.settings import MAX_BUFFER_SIZE, MAX_WINDOW
 from sb3_mrm.checks import find_function, real_number, whole_number
 from sb3_mrm.dqn import replay
 from sb3_mrm.dqn.gru_policies import MlpGruPolicy
-from sb3_mrm.dqn.loop import Lesson, TrainingLoop
+from sb3_mrm.dqn.loop import Lesson, TrainingLoop, epsilon_schedule
 from sb3_mrm.dqn.networks import Observation, glorot_init
-from sb3_mrm.dqn.settings import Interval, as_interval, choice, epsilon_schedule
+from sb3_mrm.dqn.settings import Interval, as_interval, choice, within_limits
 from sb3_mrm.dqn.symmetries import check_symmetry
 from sb3_mrm.dqn.targets import LOSSES, greedy_values, td_loss, td_targets
 from sb3_mrm.dqn.update import Updater
@@ -119,7 +116,7 @@ class DQN(TrainingLoop):
         self.format_version = FORMAT_VERSION
         self._episodes_just_ended = 0
         if _init_setup_model:
-            self._check_limits()
+            vars(self).update(within_limits(vars(self)))
             self._setup_model()
 
     def predict(
@@ -143,7 +140,7 @@ class DQN(TrainingLoop):
     ) -> SelfDQN:
         """Load as SB3 does, naming a file that is cut short."""
         with reading(path):
-            return super().load(path, *args, **kwargs)
+            return super().load(path, *args, **kwargs | within_limits(kwargs))
 
     def save_replay_buffer(self, path: str | pathlib.Path | io.BufferedIOBase) -> None:
         """Save the buffer, replacing an existing file as :meth:`save` does."""
@@ -163,18 +160,6 @@ class DQN(TrainingLoop):
             raise
         replay.close_windows(self.replay_buffer)
 
-    def _check_limits(self) -> None:
-        """Refuse what no new model should have. A saved one opens whatever it was given."""
-        for name, most in {
-            "buffer_size": MAX_BUFFER_SIZE,
-            "batch_size": MAX_BATCH_ROWS,
-            "n_steps": MAX_WINDOW,
-        }.items():
-            whole_number(name, getattr(self, name), 1, most)
-        self.exploration_fraction = real_number("exploration_fraction", self.exploration_fraction, 0)
-        if self.max_grad_norm != math.inf:
-            self.max_grad_norm = real_number("max_grad_norm (inf for no clipping)", self.max_grad_norm, 1e-30)
-
     def _check_settings(self) -> None:
         """Check and tidy the settings; ``load`` can override any of them, so the constructor is too early."""
         if self.format_version > FORMAT_VERSION:
@@ -187,7 +172,7 @@ class DQN(TrainingLoop):
         self.weight_init = choice("weight_init", self.weight_init, ("default", "glorot"))
         self.double_q = choice("double_q", self.double_q, (False, True))
         self.compile = choice("compile", self.compile, (False, True))
-        for name in ("buffer_size", "batch_size", "n_steps"):
+        for name in ("buffer_size", "batch_size", "n_steps"):  # `custom_objects` can replace them too
             setattr(self, name, whole_number(name, getattr(self, name), 1))
         self.learning_starts = int(real_number("learning_starts", self.learning_starts, 0))
         self.gradient_steps = whole_number("gradient_steps", self.gradient_steps, -1)

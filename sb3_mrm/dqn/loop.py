@@ -17,6 +17,7 @@ from stable_baselines3.common.callbacks import (
 )
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_mrm.buffers import PartitionedReplayBuffer
@@ -28,6 +29,12 @@ from sb3_mrm.dqn.stepping import step_function
 from sb3_mrm.dqn.update import Updater, check_loss
 
 SelfLoop = TypeVar("SelfLoop", bound="TrainingLoop")
+
+
+def epsilon_schedule(model: Any, start: float) -> LinearSchedule:
+    """The model's epsilon by progress, from ``start``."""
+    # The schedule divides by the fraction when it is read before the first step.
+    return LinearSchedule(start, model.exploration_final_eps, model.exploration_fraction or 1e-30)
 
 
 class Lesson(NamedTuple):

@@ -1,11 +1,12 @@
-"""Reading the settings that the algorithms share."""
+"""Checks on the settings that the algorithms share."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from stable_baselines3.common.utils import LinearSchedule
-
-from sb3_mrm.checks import whole_number
+from sb3_mrm.buffers.engine import MAX_BATCH_ROWS
+from sb3_mrm.buffers.settings import MAX_BUFFER_SIZE, MAX_WINDOW
+from sb3_mrm.checks import real_number, whole_number
 
 Interval = int | tuple[int, str] | Sequence[Any]
 
@@ -28,7 +29,16 @@ def as_interval(name: str, value: Any) -> int | tuple[int, str]:
     return whole_number(name, value[0], 1), choice(f"The unit of {name}", unit, ("step", "episode"))
 
 
-def epsilon_schedule(model: Any, start: float) -> LinearSchedule:
-    """The model's epsilon by progress, from ``start``."""
-    # The schedule divides by the fraction when it is read before the first step.
-    return LinearSchedule(start, model.exploration_final_eps, model.exploration_fraction or 1e-30)
+def within_limits(given: dict[str, Any]) -> dict[str, Any]:
+    """Return those of the given settings that have limits, as numbers. A saved model's own are exempt."""
+    highest = {"buffer_size": MAX_BUFFER_SIZE, "batch_size": MAX_BATCH_ROWS, "n_steps": MAX_WINDOW}
+    checked: dict[str, Any] = {
+        name: whole_number(name, given[name], 1, highest[name]) for name in highest if name in given
+    }
+    if "exploration_fraction" in given:
+        checked["exploration_fraction"] = real_number(
+            "exploration_fraction", given["exploration_fraction"], 0
+        )
+    if given.get("max_grad_norm", math.inf) != math.inf:
+        checked["max_grad_norm"] = real_number("max_grad_norm (or inf)", given["max_grad_norm"], 1e-30)
+    return checked

@@ -12,6 +12,7 @@ from typing import Any
 import torch as th
 from torch.autograd.graph import _engine_run_backward
 
+from sb3_mrm.checks import NAN_ADVICE
 from sb3_mrm.dqn.cuda_graphs import CudaGraphs
 from sb3_mrm.dqn.networks import QFunction
 
@@ -85,10 +86,7 @@ class Updater:
 def check_loss(loss: float) -> float:
     """Return the loss if it is finite."""
     if not math.isfinite(loss):
-        raise ValueError(
-            f"The loss is {loss}: either an observation or a reward is NaN or infinite, which SB3's "
-            "VecCheckNan finds, or training has diverged and needs a lower learning rate or smaller rewards"
-        )
+        raise ValueError(f"The loss is {loss}. {NAN_ADVICE}")
     return loss
 
 

@@ -205,6 +205,7 @@ def _show_winner(out: Path, run: Run, best: FrozenTrial, space: Space) -> None:
     ]
     train = ["train", "--algo", run.block.algo, "--env", run.block.env, "-conf", str(out / "best.yml")]
     train += ["--gym-packages", *run.packages] if run.packages else []
+    # best.yml has it too, but a search's budget is often too short to go unseen.
     train += ["-n", str(run.protocol.budget)] if run.protocol.unit == "steps" else []
     lines = [
         *([] if best.user_attrs["buffer"] else ["No trial beat the start, so best.yml keeps its quotas."]),

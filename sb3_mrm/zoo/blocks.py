@@ -202,11 +202,10 @@ def _listed(env: str, blocks: dict[Any, Any]) -> str | None:
 
 
 def _refuse_loose_settings(blocks: dict[Any, Any], algo: str, place: Place) -> None:
-    """A setting outside every block has lost its indent, unless a block takes it through an alias."""
+    """A setting outside every block has lost its indent, unless it is there for aliases to name."""
     settings = _setting_types(algo)
-    for key, value in blocks.items():
-        is_taken = any(isinstance(block, dict) and block.get(key) is value for block in blocks.values())
-        if folded(key) in settings and not is_taken:
+    for key in blocks:
+        if folded(key) in settings and (place / key).keys not in place.anchored:
             raise (place / key).error("this setting is in no block; indent it under an env's id.")
 
 

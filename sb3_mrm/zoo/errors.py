@@ -24,14 +24,16 @@ class Place:
     :param source: a file or a command-line flag
     :param keys: the way to the value inside the source
     :param lines: the line of each such way in a file
+    :param anchored: the ways to the values that have a YAML anchor
     """
 
     source: str
     keys: tuple[str, ...] = ()
     lines: dict[tuple[str, ...], int] = field(default_factory=dict, repr=False)
+    anchored: set[tuple[str, ...]] = field(default_factory=set, repr=False)
 
     def __truediv__(self, key: Any) -> "Place":
-        return Place(self.source, (*self.keys, str(key)), self.lines)
+        return Place(self.source, (*self.keys, str(key)), self.lines, self.anchored)
 
     def __str__(self) -> str:
         ways = (self.keys[:length] for length in range(len(self.keys), 0, -1))

@@ -1,10 +1,14 @@
 """What ``train -i`` loads beside the model."""
 
 import re
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from types import CodeType, FunctionType
 from typing import Any
 
 import yaml
+from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_mrm.buffers import PartitionedReplayBuffer
 from sb3_mrm.dqn.replay import check_replacement
@@ -18,11 +22,10 @@ _ADVICE = "Keep the setting, or move that file away to start with an empty buffe
 def saved_block(algo: str, env: str, config: Path) -> Block:
     """The block that a run was trained with, from the ``config.yml`` that the Zoo wrote."""
     place = Place(str(config))
-    try:
-        values = yaml.unsafe_load(config.read_bytes())  # as the Zoo does; it holds Python objects
-    except yaml.YAMLError as error:
-        raise place.error("cannot read the run's settings; pass them with -conf.") from error
-    return Block(algo, env).override(values, place)
+    with suppress(yaml.YAMLError):
+        if values := yaml.unsafe_load(config.read_bytes()):  # as the Zoo does; it holds Python objects
+            return Block(algo, env).override(values, place)
+    raise place.error("cannot read the run's settings; pass them with -conf.")
 
 
 def beside_checkpoint(agent: Path, kind: str) -> Path | None:
@@ -46,7 +49,7 @@ def load_buffer(model: Any, agent: Path, truncate_last_trajectory: bool, place: 
         for key, value in _fixed_settings(wanted).items():
             if saved[key] != value:
                 raise ValueError(f"The saved buffer has {key} {saved[key]}, not {value}")
-        if _rule_of(model.replay_buffer) != _rule_of(wanted):
+        if _outline(getattr(model.replay_buffer, "rule", None)) != _outline(getattr(wanted, "rule", None)):
             raise ValueError("The saved buffer has another rule")
         check_replacement(wanted, model.replay_buffer, model.gamma)
     except DamagedFileError:
@@ -55,8 +58,30 @@ def load_buffer(model: Any, agent: Path, truncate_last_trajectory: bool, place: 
         raise place.error(f"cannot load {path}. {str(error).rstrip('.')}. {_ADVICE}") from error
     if isinstance(wanted, PartitionedReplayBuffer):
         model.replay_buffer.set_quotas(wanted.quotas)
-    # The loaded steps count as collected, or a trained agent would begin by acting at random.
-    model.learning_starts = max(model.learning_starts - model.replay_buffer.size() * model.n_envs, 0)
+
+
+class ShorterWarmUp(BaseCallback):
+    """Counts a loaded buffer's steps towards ``learning_starts``, or a trained agent would act at random.
+
+    It is lowered only between rollouts, where SB3 reads it. Checkpoints are saved during them, and keep it.
+    """
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self._model, self._as_set = model, model.learning_starts
+        self._left = max(self._as_set - model.replay_buffer.size() * model.n_envs, 0)
+
+    def lower(self) -> None:
+        self._model.learning_starts = self._left
+
+    def restore(self) -> None:
+        self._model.learning_starts = self._as_set
+
+    _on_training_start = _on_rollout_end = lower
+    _on_rollout_start = restore
+
+    def _on_step(self) -> bool:
+        return True
 
 
 def _fixed_settings(buffer: Any) -> dict[str, Any]:
@@ -74,9 +99,19 @@ def _fixed_settings(buffer: Any) -> dict[str, Any]:
     return settings
 
 
-def _rule_of(buffer: Any) -> Any:
-    """A rule's name, or what its code does: a loaded function never equals the one that was saved."""
-    rule = getattr(buffer, "rule", None)
-    if code := getattr(rule, "__code__", None):
-        return code.co_code, code.co_names, [each for each in code.co_consts if type(each) is not type(code)]
-    return rule if isinstance(rule, str) else type(rule).__name__
+def _outline(rule: Any) -> Any:
+    """A rule's name, or its code and the constants that it holds. A loaded function equals no other."""
+    if isinstance(rule, partial):
+        return _outline((rule.func, rule.args, tuple(rule.keywords.items())))
+    if isinstance(rule, FunctionType):
+        held = [cell.cell_contents for cell in rule.__closure__ or ()]
+        constants = tuple(each for each in held if not callable(each))  # a function may hold itself
+        return _outline(
+            (rule.__code__, rule.__defaults__, tuple((rule.__kwdefaults__ or {}).items()), constants)
+        )
+    if isinstance(rule, CodeType):
+        return rule.co_code, rule.co_names, _outline(rule.co_consts)
+    if isinstance(rule, tuple):
+        return tuple(map(_outline, rule))
+    # Any other object may have changed as it ran.
+    return rule if isinstance(rule, str | int | float) else type(rule).__name__

@@ -18,7 +18,14 @@ _NOT_BOOLEAN_KEYS = ("on", "off", "yes", "no")
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.1, which PyYAML follows, reads ``1e5`` as text and ``010`` as eight."""
+    """PyYAML's YAML 1.1 reads ``1e5`` as text, ``010`` as eight and the key ``off`` as false."""
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        node = super().compose_node(parent, index)
+        is_key = isinstance(parent, yaml.MappingNode) and index is None
+        if is_key and isinstance(node, yaml.ScalarNode) and node.value.lower() in _NOT_BOOLEAN_KEYS:
+            node.tag = _TAG + "str"
+        return node
 
     def construct_yaml_float(self, node: yaml.ScalarNode) -> float:
         number = super().construct_yaml_float(node)
@@ -69,6 +76,8 @@ def read_yaml(path: Path) -> tuple[dict[Any, Any], Place]:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = ", ".join(filter(None, [error.context, error.problem]))
+        if "\N{NO-BREAK SPACE}" in (getattr(error.problem_mark, "buffer", None) or ""):
+            problem += ". The file holds no-break spaces, as web pages do; replace them by plain ones"
         raise Place(f"{path}{line}").error(f"this is not valid YAML: {problem}.") from error
     except SettingsError:
         raise
@@ -92,7 +101,7 @@ def as_yaml(value: Any) -> str:
 
 
 def _note_lines(node: yaml.Node, place: Place) -> Iterator[None]:
-    """Fill ``place.lines`` and refuse repeated keys, yielding once per value."""
+    """Fill ``place.lines`` and ``place.anchored`` and refuse repeated keys, yielding once per value."""
     yield
     if isinstance(node, yaml.SequenceNode):
         for index, item in enumerate(node.value):
@@ -104,9 +113,9 @@ def _note_lines(node: yaml.Node, place: Place) -> Iterator[None]:
                 raise place.error("a key must be a plain name; put it in quotes.")
             entry = place / key.value
             entry.lines[entry.keys] = key.start_mark.line + 1
-            # An arm may be called "0.50", and a partition "off".
+            # An arm may be called "true" or "0.50".
             way = [name.casefold() for name in entry.keys]
-            if (way[:-1] in _HOLD_NAMES and key.tag != _TAG + "merge") or way[-1] in _NOT_BOOLEAN_KEYS:
+            if way[:-1] in _HOLD_NAMES and key.tag != _TAG + "merge":
                 key.tag = _TAG + "str"
             if way in _ARE_NAMES and isinstance(value, yaml.ScalarNode) and value.value:
                 value.tag = _TAG + "str"
@@ -114,4 +123,6 @@ def _note_lines(node: yaml.Node, place: Place) -> Iterator[None]:
             if meaning in seen:
                 raise entry.error("this key is given twice; remove one.")
             seen.add(meaning)
+            if (value.start_mark.buffer or "").startswith("&", value.start_mark.pointer):
+                entry.anchored.add(entry.keys)
             yield from _note_lines(value, entry)

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -58,9 +60,14 @@ from tests.buffers.streams import (
         ({"cls": PrioritizedReplayBuffer, "rule": "auto"}, "Use PartitionedReplayBuffer"),
     ],
 )
-def test_bad_settings_fail_at_construction(keywords, message):
-    with pytest.raises(ValueError, match=message):
-        make(**keywords)
+def test_bad_settings_fail_at_construction_before_any_large_allocation(keywords, message):
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=message):
+            make(**{"size": 10**9} | keywords)
+        assert tracemalloc.get_traced_memory()[1] < 10**6
+    finally:
+        tracemalloc.stop()
 
 
 def test_settings_as_yaml_gives_them():

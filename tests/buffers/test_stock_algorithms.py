@@ -269,8 +269,12 @@ def test_odd_labels_keep_sb3s_csv_log_readable(tmp_path):
 @pytest.mark.filterwarnings("ignore:.*n_steps")
 @pytest.mark.parametrize("settings", [{"gamma": 0.5}, {"n_steps": 2}])
 def test_a_models_setting_that_the_buffer_would_override_is_refused(settings):
-    buffer = {"replay_buffer_class": PartitionedReplayBuffer, "replay_buffer_kwargs": {"gamma": 0.99}}
-    with pytest.raises(ValueError, match="the buffer's would count"):
+    class Own(PartitionedReplayBuffer):
+        def sample(self, *args, **kwargs):
+            return super().sample(*args, **kwargs)
+
+    buffer = {"replay_buffer_class": Own, "replay_buffer_kwargs": {"gamma": 0.99}}
+    with pytest.raises(RuntimeError, match="the buffer's would count"):
         DQN("MlpPolicy", "CartPole-v1", learning_starts=0, **buffer, **settings).learn(8)
 
 
@@ -279,5 +283,5 @@ def test_a_loaded_buffer_of_other_actions_is_refused(tmp_path):
     model.replay_buffer = PartitionedReplayBuffer(9, model.observation_space, spaces.Discrete(5))
     model.save_replay_buffer(tmp_path / "buffer")
     model.load_replay_buffer(tmp_path / "buffer")
-    with pytest.raises(ValueError, match=r"action_space Discrete\(5\), but the model has Discrete\(2\)"):
+    with pytest.raises(RuntimeError, match=r"action_space Discrete\(5\), but the model has Discrete\(2\)"):
         model.learn(8)

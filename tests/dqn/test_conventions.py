@@ -164,6 +164,22 @@ def test_a_buffer_that_does_not_fit_is_refused(saver, saved, cause, tmp_path):
     assert model.replay_buffer is buffer
 
 
+def test_a_buffer_with_other_bounds_loads(tmp_path):
+    build(DQN, Noise(spaces.Box(-1, 1, (4,)))).learn(12).save_replay_buffer(tmp_path / "buffer")
+    model = build(DQN, Noise(spaces.Box(-2, 2, (4,))))
+    model.load_replay_buffer(tmp_path / "buffer")
+    assert model.replay_buffer.size() == 12
+
+
+def test_a_saved_model_opens_whatever_it_has_but_takes_no_bad_override(tmp_path):
+    model = build(DQN)
+    model.max_grad_norm = 0
+    model.save(tmp_path / "model")
+    assert DQN.load(tmp_path / "model", buffer_size=1).max_grad_norm == 0
+    with pytest.raises(ValueError, match="max_grad_norm"):
+        DQN.load(tmp_path / "model", max_grad_norm=-1)
+
+
 def test_sb3s_buffer_cannot_silently_replace_ours(tmp_path):
     build(DQN).save_replay_buffer(tmp_path / "buffer")
     with pytest.raises(ValueError, match=r"extend\(\)"):

@@ -9,7 +9,7 @@ from sb3_mrm.zoo import register_algorithms
 from sb3_mrm.zoo.blocks import OUR_YAMLS, Block, find_block
 from sb3_mrm.zoo.errors import Place, SettingsError
 from sb3_mrm.zoo.manager import ModelBuilder
-from sb3_mrm.zoo.yaml_files import as_yaml, read_yaml
+from sb3_mrm.zoo.yaml_files import as_yaml, read_value, read_yaml
 
 HERE = Place("test")
 OUR_ENVS = [env for env in gym.registry if env.startswith("sb3_mrm/")]
@@ -71,6 +71,7 @@ def test_the_default_block_suits_dict_observations():
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         "default: {}\n" + CLEAN.replace("CartPole-v1", "\u201cCartPole-v1\u201d"),
+        "policy_kwargs: &shared\n  net_arch: [100]\n" + CLEAN.replace("net_arch: [100]", "<<: *shared"),
         "cartpole-v1: {}\n" + CLEAN,
         "batch_size: &size 64\n" + CLEAN.replace("64", "*size"),
     ],
@@ -99,12 +100,13 @@ def test_a_file_as_people_type_it_gives_the_clean_block(tmp_path, content):
         (PARTITIONED + "{rule: cartpole}", "line 7.*cart_pole"),
         (PARTITIONED + "{gamma: 0.5}\n  gamma: 0.9", "differs"),
         ("  frame_stack: 4\n  normalize: true", "line 6.*FrameStackObservation"),
-        ("gamma: 0.9", "line 6.*in no block"),
+        ("normalize: true\nAcrobot-v1: {normalize: true}", "line 6.*in no block"),
         ("  normalize: 'false'", "line 6.*cannot evaluate"),
         ("  normalize: 'True'", "line 6.*without quotes"),
         ("  frame_stack: 0", "line 6.*at least 1"),
         (PARTITIONED + "{rule: 'info:x', quotas: {1: 1, 01: 5}}", "line 7.*twice"),
         (PARTITIONED + "\n    alpha: 7", "line 8.*alpha must be"),
+        ("  gamma:\xa00.9\n  tau: 1", "no-break spaces"),
         ("  policy: MlpPolcy", "'MlpPolicy'"),
         ("  env_kwargs: &loop [*loop]", "contains itself"),
         ("  # caf\xe9".encode("cp1252") + b"\n", "UTF-8"),
@@ -160,6 +162,7 @@ def test_labels_keep_their_meaning_when_read_and_written(tmp_path):
     (path := tmp_path / "quotas.yml").write_text("{on: 1, No: 1, '1e3': 1, true: 1, 2: 1}")
     labels = ["on", "No", "1e3", True, 2]
     assert list(read_yaml(path)[0]) == labels
+    assert list(read_value(path.read_text())) == labels
     path.write_text(as_yaml(dict.fromkeys(labels, 1)))
     assert list(read_yaml(path)[0]) == labels
 

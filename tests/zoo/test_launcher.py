@@ -86,9 +86,11 @@ def test_resuming_takes_the_checkpoints_buffer_and_the_new_quotas(command, folde
 def test_resuming_without_a_conf_keeps_the_runs_block_and_learns_at_once(command, folder):
     command(f"{TRAIN} --save-replay-buffer --save-freq 100 -params normalize:true")
     resume = f"train --algo dqn {BRIDGE} -n 20 --save-replay-buffer -i {RUN.format(1)}/"
-    command(f"{resume}Bridge-v0.zip")
+    command(f"{resume}Bridge-v0.zip --save-freq 10")
     updates = [DQN.load(f"{RUN.format(run)}/Bridge-v0.zip")._n_updates for run in (1, 2)]
     assert updates[1] == updates[0] + 5
+    for name in ("Bridge-v0", "rl_model_10_steps"):
+        assert DQN.load(f"{RUN.format(2)}/{name}.zip").learning_starts == 50
 
     for name in ("replay_buffer.pkl", "rl_model_replay_buffer_100_steps.pkl", "Bridge-v0/vecnormalize.pkl"):
         (folder / RUN.format(1) / name).unlink()
@@ -107,6 +109,10 @@ def test_resuming_tells_one_lambda_from_another(command):
     resume = f"-i {RUN.format(1)}/Bridge-v0.zip"
     command(f'{train}t.terminated)" {resume}')
     assert "another rule" in command(f'{train}t.action)" {resume}', 2)
+    with_default = train.replace("lambda t", "lambda t, limit=0") + 't.reward > limit)"'
+    command(with_default)
+    changed = with_default.replace("limit=0", "limit=9")
+    assert "another rule" in command(f"{changed} -i {RUN.format(3)}/Bridge-v0.zip", 2)
 
 
 def test_files_that_are_cut_short_are_named(command, folder):
