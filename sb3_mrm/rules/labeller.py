@@ -99,7 +99,7 @@ class FunctionLabeller(Labeller):
                 label = self._rule(transition)
             # Never a ValueError: the Zoo would count it as a pruned trial and hide the fault.
             except Exception as error:
-                given = f"{', '.join(Transition._fields)}, whose keys were {list(transition.info)}"
+                given = f"{', '.join(Transition._fields)}, whose keys were {list(transition.info or ())}"
                 raise self._failure(f"raised {error!r}. Its one argument has the fields {given}") from error
             try:
                 positions[row] = self._position_of[label]

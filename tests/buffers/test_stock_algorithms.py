@@ -154,7 +154,7 @@ def test_looking_at_batches_changes_no_priority_and_raises_nothing():
 def test_weights_are_not_broadcast(shape):
     batch = fill(make(), range(4)).draw(4)._replace(weights=th.tensor([[1.0], [0], [0], [0]]))
     values = th.tensor([3.0, 5, 7, 9], requires_grad=True)
-    F.mse_loss(values.reshape(shape), StockAdapter().track(batch, None).reshape(shape)).backward()
+    F.mse_loss(values.reshape(shape), StockAdapter().track(batch, None, False).reshape(shape)).backward()
     assert values.grad.tolist() == [2 * 3 / 4, 0, 0, 0]
 
 
