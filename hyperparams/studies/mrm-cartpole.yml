@@ -28,6 +28,7 @@ hyperparams:
   exploration_fraction: 0.5
 arms:
   srm: {}
+  srm-one-step: {batch_size: 128, gradient_steps: 1}
   per: &per
     replay_buffer_class: PrioritizedReplayBuffer
     replay_buffer_kwargs: {alpha: 0.4}
