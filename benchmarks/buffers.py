@@ -13,6 +13,7 @@ from benchmarks.timing import microseconds, print_table, run_tables
 from sb3_mrm import PrioritizedReplayBuffer
 
 MILLION = 10**6
+PRIORITIZED = {"rule": "uniform", "alpha": 0.6}
 VECTOR = SPACES["8 floats"]
 
 
@@ -80,15 +81,15 @@ def prioritized() -> None:
 
 
 def shapes() -> None:
-    """Other envs, observations and partition counts, each beside SB3's buffer for the same job."""
+    """Other envs, observations and settings, each beside SB3's buffer for the same job."""
     cases = [
-        *(("8 floats", n_envs, '`"auto"`', {}) for n_envs in (1, 8, 64)),
-        *(("8 floats", 64, f"{count} partitions", by_first_entry(count)) for count in (2, 256)),
-        ("8 floats", 1, "256 partitions", by_first_entry(256)),
-        ("8 floats", 1, '`"outcome"`', {"rule": "outcome"}),
-        ("8 floats", 8, '`"auto"`, `n_steps=5`', {"n_steps": 5}),
-        *(("Dict", n_envs, '`"auto"`', {}) for n_envs in (1, 64)),
-        *(("84x84x4", n_envs, '`"auto"`', {}) for n_envs in (1, 8)),
+        *((name, n_envs, '`"auto"`', {}) for name in SPACES for n_envs in (1, 8, 64)),
+        *((name, 1, "2 partitions", by_first_entry(2)) for name in SPACES),
+        *(("8 floats", n_envs, "256 partitions", by_first_entry(256)) for n_envs in (1, 8, 64)),
+        *(("8 floats", n_envs, '`"outcome"`', {"rule": "outcome"}) for n_envs in (1, 64)),
+        *((name, 1, "prioritized", PRIORITIZED) for name in SPACES),
+        ("8 floats", 64, "prioritized", PRIORITIZED),
+        *(("8 floats", n_envs, '`"auto"`, `n_steps=5`', {"n_steps": 5}) for n_envs in (1, 64)),
     ]
 
     def rows() -> Iterator[list[object]]:
@@ -99,13 +100,25 @@ def shapes() -> None:
             peer = Cpprb(size, space, n_envs, prioritized=False)
             adds = microseconds({key: each.add for key, each in (pair | {"cpprb": peer}).items()})
             samples = microseconds({key: partial(each.buffer.sample, 64) for key, each in pair.items()})
-            yield [name, n_envs, description, *adds.values(), *samples.values()]
-        sequences = ours(100_000, VECTOR, 8, sequence_length=16, burn_in=4)
-        times = microseconds({"add": sequences.add, "draw": partial(sequences.buffer.draw_sequences, 64)})
-        yield ["8 floats", 8, '`"auto"`, sequences of 4 + 16', times["add"], "", "", times["draw"], ""]
+            ratios = f"{adds['cpprb'] / adds['ours']:.1f}x", f"{samples['SB3'] / samples['ours']:.1f}x"
+            yield [
+                name,
+                n_envs,
+                description,
+                adds["ours"],
+                adds["SB3"],
+                ratios[0],
+                samples["ours"],
+                ratios[1],
+            ]
+        for name, n_envs in (("8 floats", 1), ("8 floats", 64), ("Dict", 8), ("84x84x4", 8)):
+            sequences = ours(10_000, SPACES[name], n_envs, sequence_length=16, burn_in=4)
+            times = microseconds({"add": sequences.add, "draw": partial(sequences.buffer.draw_sequences, 64)})
+            yield [name, n_envs, '`"auto"`, sequences of 4 + 16', times["add"], "", "", times["draw"], ""]
 
     print_table(
-        ["Observation", "Envs", "Settings", "`add`", "SB3's", "cpprb's", "`sample(64)`", "SB3's"], rows()
+        ["Observation", "Envs", "Settings", "`add`", "SB3's", "over cpprb", "`sample(64)`", "over SB3"],
+        rows(),
     )
 
 
