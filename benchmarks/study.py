@@ -18,7 +18,7 @@ ALGO, ENV = "dqn", "sb3_mrm/BallAvoiderRelative-v0"
 
 
 def bare_learn(steps: int) -> float:
-    from sb3_mrm.zoo.blocks import find_block
+    from sb3_mrm.zoo.lookup import find_block
     from sb3_mrm.zoo.manager import ModelBuilder
 
     model = ModelBuilder(find_block(ALGO, ENV), 0, "cpu").build()

@@ -42,7 +42,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        error.filename = str(path)
+        if error.errno:  # a failed write names no file, and a failed open the partial one
+            error.filename = str(path)
         raise
     finally:
         partial.unlink(missing_ok=True)

@@ -13,9 +13,10 @@ from sb3_mrm.study.measures import METRICS
 from sb3_mrm.study.plan import Arm, Plan, Protocol, as_plain
 from sb3_mrm.study.rule_flags import NO_RULE_FLAGS, RuleFlags
 from sb3_mrm.study.run import Run
-from sb3_mrm.zoo.blocks import OUR_YAMLS, Block, find_block, known_algo, known_env
+from sb3_mrm.zoo.blocks import Block
 from sb3_mrm.zoo.errors import Place
 from sb3_mrm.zoo.launcher import import_packages
+from sb3_mrm.zoo.lookup import OUR_YAMLS, find_block, known_algo, known_env
 from sb3_mrm.zoo.yaml_files import read_value, read_yaml
 
 BUFFER_ARMS = {

@@ -78,7 +78,7 @@ def launch(script: str, arguments: list[str]) -> None:
         stack.enter_context(patch.object(sys, "argv", [f"sb3-mrm {script}", *arguments]))
         register()
         stack.enter_context(patch("rl_zoo3.utils.StoreDict", _KeyValues))
-        from sb3_mrm.zoo.blocks import known_algo, known_env
+        from sb3_mrm.zoo.lookup import known_algo, known_env
 
         parser = argparse.ArgumentParser("sb3-mrm", add_help=False, allow_abbrev=False)
         parser.add_argument("--algo", default="ppo")

@@ -19,8 +19,8 @@ import sb3_mrm
 from sb3_mrm.dqn.loop import epsilon_schedule
 from sb3_mrm.files import reading
 from sb3_mrm.zoo import resuming
-from sb3_mrm.zoo.blocks import find_block
 from sb3_mrm.zoo.errors import Place
+from sb3_mrm.zoo.lookup import find_block
 from sb3_mrm.zoo.optimizing import OptimizingManager
 
 

@@ -8,7 +8,7 @@ from stable_baselines3.common.logger import Logger
 from sb3_mrm import DQN, PartitionedReplayBuffer
 from sb3_mrm.study.probes import MixDistance, ValueBias, optimal_values
 from sb3_mrm.study.study_file import read_study
-from sb3_mrm.zoo.blocks import OUR_YAMLS
+from sb3_mrm.zoo.lookup import OUR_YAMLS
 from tests.study.helpers import rows
 
 INSTALLED = sorted(path.stem for path in (OUR_YAMLS / "studies").glob("[!_]*.yml"))

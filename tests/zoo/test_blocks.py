@@ -6,8 +6,9 @@ import yaml
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_mrm.zoo import register_algorithms
-from sb3_mrm.zoo.blocks import OUR_YAMLS, Block, find_block
+from sb3_mrm.zoo.blocks import Block
 from sb3_mrm.zoo.errors import Place, SettingsError
+from sb3_mrm.zoo.lookup import OUR_YAMLS, find_block
 from sb3_mrm.zoo.manager import ModelBuilder
 from sb3_mrm.zoo.yaml_files import as_yaml, read_value, read_yaml
 

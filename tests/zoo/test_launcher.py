@@ -11,7 +11,7 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_mrm import PartitionedReplayBuffer
-from sb3_mrm.zoo.blocks import OUR_YAMLS
+from sb3_mrm.zoo.lookup import OUR_YAMLS
 from tests.test_files import fill_the_disk
 from tests.zoo.workspace import SCRIPT, ZOO_YAML
 
