@@ -228,14 +228,25 @@ def _evict_oldest(queues: QueueArrays, layout: Layout, pool: PoolArrays, partiti
 
 
 @kernel
+def _excess(queues: QueueArrays, partition: int, steps: int) -> float:
+    """How far over its quota's share a partition would be with ``steps`` more."""
+    at = np.uintp(partition)
+    held = queues.rings[at].steps
+    return held + steps - queues.quotas[at] * queues.capacity if held > 0 else -np.inf
+
+
+@kernel
 def _furthest_over_quota(queues: QueueArrays, receiver: int, steps: int) -> int:
-    furthest, largest_excess = 0, -np.inf
+    """The first of them, in a tie."""
+    # Two passes, because keeping the best position makes each comparison wait for the one before.
+    largest = own = _excess(queues, receiver, steps)
     for partition in range(len(queues.rings)):
-        held = queues.rings[partition].steps
-        excess = held + (steps if partition == receiver else 0) - queues.quotas[partition] * queues.capacity
-        if held > 0 and excess > largest_excess:
-            furthest, largest_excess = partition, excess
-    return furthest
+        excess = _excess(queues, partition, np.int64(0))
+        largest = excess if excess > largest else largest
+    for partition in range(receiver if own == largest else len(queues.rings)):
+        if _excess(queues, partition, np.int64(0)) == largest:
+            return partition
+    return receiver
 
 
 @kernel
