@@ -17,8 +17,8 @@ from numba.extending import intrinsic
 
 
 @cache
-def _kernel_checksum(folder: Path) -> int:
-    sources = (path.read_bytes() for path in sorted(folder.glob("*.py")))
+def _kernel_checksum() -> int:
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     return zlib.crc32(b"".join(source for source in sources if b"sb3_mrm.jit" in source))
 
 
@@ -40,8 +40,8 @@ def entry_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
     Looking the types up once saves over a microsecond per tuple of arrays in each call.
     """
-    # Numba's cache misses edits to a callee in another file, so the cache's name covers the folder.
-    function.__qualname__ += f"_{_kernel_checksum(Path(function.__code__.co_filename).parent):x}"
+    # Numba's cache misses edits to a callee in another file, so the cache's name covers all kernels.
+    function.__qualname__ += f"_{_kernel_checksum():x}"
     dispatcher = kernel(function, no_cpython_wrapper=False, forceinline=False)
     with suppress(RuntimeError):  # No writable cache folder: compile in each process.
         dispatcher.enable_caching()

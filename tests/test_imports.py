@@ -14,7 +14,7 @@ LAYERS = ["envs", "rules", "buffers", "dqn", "zoo", "study", "cli"]
 @pytest.mark.parametrize("layer", LAYERS[:-1])
 def test_imports_run_one_way(layer):
     above = tuple(f"sb3_mrm.{name}" for name in LAYERS[LAYERS.index(layer) + 1 :])
-    for path in Path(sb3_mrm.__file__).with_name(layer).glob("*.py"):
+    for path in Path(sb3_mrm.__file__).with_name(layer).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""

@@ -8,7 +8,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_mrm.buffers.engine import Engine
 from sb3_mrm.buffers.records import BURNED_IN, TERMINATED, TRUNCATED, fold, unpack
-from sb3_mrm.buffers.sampler import Choice
+from sb3_mrm.buffers.sampling.sampler import Choice
 
 Convert = Callable[[np.ndarray], Any]
 

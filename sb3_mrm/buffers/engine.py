@@ -7,10 +7,10 @@ import cloudpickle
 import numpy as np
 
 from sb3_mrm.buffers.intake import Intake
-from sb3_mrm.buffers.pool import Field, ObservationPool, PoolArrays, claim
 from sb3_mrm.buffers.queues import ADDED, STORED, QueueArrays, Queues, has_room, push
 from sb3_mrm.buffers.records import IDS, Layout, make_workspace
-from sb3_mrm.buffers.sampler import Choice, Sampler
+from sb3_mrm.buffers.sampling.sampler import Choice, Sampler
+from sb3_mrm.buffers.storage.pool import Field, ObservationPool, PoolArrays, claim
 from sb3_mrm.buffers.windows import WindowArrays, Windows, advance
 from sb3_mrm.checks import whole_number
 from sb3_mrm.jit import entry_kernel

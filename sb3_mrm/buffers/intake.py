@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_mrm.buffers.pool import Field
+from sb3_mrm.buffers.storage.pool import Field
 
 _BYTE = np.dtype(np.uint8)
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_mrm.buffers import sum_tree
-from sb3_mrm.buffers.pool import PoolArrays, release
 from sb3_mrm.buffers.records import BIRTH, IDS, LENGTH, Layout, steps_counted
-from sb3_mrm.buffers.sum_tree import Forest, set_leaf
+from sb3_mrm.buffers.sampling import sum_tree
+from sb3_mrm.buffers.sampling.sum_tree import Forest, set_leaf
+from sb3_mrm.buffers.storage.pool import PoolArrays, release
 from sb3_mrm.jit import copy_bytes, kernel
 
 RING = np.dtype(

@@ -17,10 +17,10 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_mrm.buffers import code_pickle
 from sb3_mrm.buffers.batches import Batch, SequenceBatch, gather
 from sb3_mrm.buffers.engine import Engine
-from sb3_mrm.buffers.sampler import whole_partition
-from sb3_mrm.buffers.sb3_rows import steps_of
+from sb3_mrm.buffers.sampling.sampler import whole_partition
+from sb3_mrm.buffers.sb3.adapter import StockAdapter
+from sb3_mrm.buffers.sb3.rows import steps_of
 from sb3_mrm.buffers.settings import MAX_BUFFER_SIZE, MAX_ENVS, Settings
-from sb3_mrm.buffers.stock_adapter import StockAdapter
 from sb3_mrm.buffers.stock_check import StockCheck, training_model
 from sb3_mrm.checks import real_number, suggestion, whole_number
 from sb3_mrm.rules import Label, Rule, Shares, resolve_partitions

@@ -7,10 +7,10 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import get_action_dim
 
 from sb3_mrm.buffers.engine import Engine
-from sb3_mrm.buffers.pool import Field, ObservationPool
 from sb3_mrm.buffers.queues import Queues
 from sb3_mrm.buffers.records import make_layout
-from sb3_mrm.buffers.sampler import Sampler
+from sb3_mrm.buffers.sampling.sampler import Sampler
+from sb3_mrm.buffers.storage.pool import Field, ObservationPool
 from sb3_mrm.checks import real_number, whole_number
 from sb3_mrm.rules import Partitions
 

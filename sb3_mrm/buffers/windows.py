@@ -11,16 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sb3_mrm.buffers.intake import LoadedStep, Step
-from sb3_mrm.buffers.pool import (
-    EntryReader,
-    Field,
-    ObservationPool,
-    PoolArrays,
-    holds,
-    release,
-    spare_rows,
-    write_spare,
-)
 from sb3_mrm.buffers.records import (
     BURNED_IN,
     CUT_SHORT,
@@ -31,6 +21,16 @@ from sb3_mrm.buffers.records import (
     TRUNCATED,
     WORD,
     Layout,
+)
+from sb3_mrm.buffers.storage.pool import (
+    EntryReader,
+    Field,
+    ObservationPool,
+    PoolArrays,
+    holds,
+    release,
+    spare_rows,
+    write_spare,
 )
 from sb3_mrm.jit import copy_bytes, entry_kernel, kernel
 from sb3_mrm.rules.labeller import Transition, Unscale

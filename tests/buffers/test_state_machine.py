@@ -45,7 +45,7 @@ class BufferAgainstLists(RuleBasedStateMachine):
         # Tiny first allocations, so that rings and pool have to grow.
         self.patches = [
             mock.patch("sb3_mrm.buffers.queues._FIRST_SLOTS", 0),
-            mock.patch("sb3_mrm.buffers.pool._CHUNK_BYTES", 32),
+            mock.patch("sb3_mrm.buffers.storage.pool._CHUNK_BYTES", 32),
         ]
         for patch in self.patches:
             patch.start()

@@ -19,7 +19,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch.nn import functional as F
 
 from sb3_mrm import PartitionedReplayBuffer, PartitionStatsCallback, PrioritizedReplayBuffer
-from sb3_mrm.buffers.stock_adapter import StockAdapter
+from sb3_mrm.buffers.sb3.adapter import StockAdapter
 from tests.buffers.streams import assert_same, fill, make, snapshot
 from tests.buffers.test_against_sb3 import OBSERVATIONS, noise_env
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sb3_mrm.buffers.queues import ADDED, QueueArrays, Queues, place_of
-from sb3_mrm.buffers.quotas import correction_weights, expected_rows, round_rows
 from sb3_mrm.buffers.records import Layout, Workspace, make_workspace
-from sb3_mrm.buffers.sum_tree import FAN, descend, refresh
+from sb3_mrm.buffers.sampling.quotas import correction_weights, expected_rows, round_rows
+from sb3_mrm.buffers.sampling.sum_tree import FAN, descend, refresh
 from sb3_mrm.checks import NAN_ADVICE
 from sb3_mrm.jit import entry_kernel, kernel
 from sb3_mrm.rules import MAX_PARTITIONS

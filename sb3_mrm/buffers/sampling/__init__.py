@@ -1,0 +1,1 @@
+"""Which stored transitions make up a batch, and with what weights."""
