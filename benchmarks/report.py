@@ -18,12 +18,13 @@ REAL_SEEDS = 3
 def rows(folder: StudyFolder) -> Iterator[list[object]]:
     study = f"study --env sb3_mrm/Catch-v0 --episodes 1000 --seeds {REAL_SEEDS} --jobs 2 --out"
     seconds_to_run("-m", "sb3_mrm", *study.split(), str(folder.path))
-    plan = folder.read_plan()
+    (plan,) = folder.read_plans()
     for seeds in (10, 100, 1000):
         for arm in plan.arms:
             for seed in range(REAL_SEEDS, seeds):
                 folder.write_run(arm, folder.read_run(arm, seed % REAL_SEEDS) | {"seed": seed})
-        folder.write_plan(replace(plan, arms=[replace(arm, seeds=list(range(seeds))) for arm in plan.arms]))
+        arms = [replace(arm, seeds=list(range(seeds))) for arm in plan.arms]
+        folder.write_plans([replace(plan, arms=arms)])
         times = [seconds_to_run("-m", "sb3_mrm", "report", str(folder.path)) for _ in range(3)]
         yield [f"{seeds * len(plan.arms):,}", statistics.median(times)]
 

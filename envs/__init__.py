@@ -1,8 +1,8 @@
-"""The papers' environments. Importing this package registers them under ``sb3_mrm/``."""
+"""Importing this package registers the papers' environments under ``sb3_mrm/``, and MinAtar's games."""
 
 from typing import Any
 
-from gymnasium.envs.registration import WrapperSpec, register
+from gymnasium.envs.registration import WrapperSpec, register, registry
 
 from sb3_mrm.envs.ball_avoider import BallAvoider, BallAvoiderRelative, blind_policy
 from sb3_mrm.envs.catch import Catch
@@ -47,6 +47,17 @@ def _wrapper(name: str, **kwargs: Any) -> WrapperSpec:
     return WrapperSpec(name, f"{__name__}.wrappers:{name}", kwargs)
 
 
+def _register_minatar() -> None:
+    """Under MinAtar's own ids, which its package leaves unregistered. A good player would never stop."""
+    for game in ("asterix", "breakout", "freeway", "seaquest", "space_invaders"):
+        for version in (0, 1):
+            env_id = f"MinAtar/{game.title().replace('_', '')}-v{version}"
+            if env_id not in registry:
+                kwargs = {"game": game, "use_minimal_action_set": version == 1}
+                register(env_id, "sb3_mrm.envs.min_atar:MinAtar", max_episode_steps=10_000, kwargs=kwargs)
+
+
+_register_minatar()
 _register("BallAvoider-v0", "sb3_mrm.envs:BallAvoider", steps=500, threshold=475.0, success="survived")
 _register(
     "BallAvoiderRelative-v0",

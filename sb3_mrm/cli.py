@@ -72,7 +72,8 @@ def build_parser() -> argparse.ArgumentParser:
     add = study.add_argument
     add("study", nargs="?", metavar="NAME|FILE", help="a study that comes with sb3-mrm, or a study file")
     add("--env", metavar="ID", help="without a file: compare uniform, prioritized and partitioned replay")
-    add("--seeds", type=seeds, metavar="N", help="runs per arm (5)")
+    add("--envs", nargs="+", metavar="TASK", help="keep only these of a file's envs; without one, their ids")
+    add("--seeds", type=seeds, metavar="N", help="runs per arm and env (5)")
     add("--arms", nargs="+", metavar="ARM", help="run and report only these arms")
     _add_shared(study)
 

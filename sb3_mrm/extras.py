@@ -7,7 +7,7 @@ from types import ModuleType
 
 from gymnasium.error import DependencyNotInstalled
 
-_EXTRA_OF = {"Box2D": "box2d", "pygame": "render"}
+_EXTRA_OF = {"Box2D": "box2d", "pygame": "render", "MuJoCo": "tasks"}
 
 
 class MissingExtraError(ImportError):
@@ -24,7 +24,7 @@ def require(module: str, extra: str) -> ModuleType:
 
 @contextmanager
 def naming_extras() -> Iterator[None]:
-    """Where Gymnasium misses a library, say which of our extras brings it."""
+    """Where an env misses a library, say which of our extras brings it."""
     try:
         yield
     except Exception as error:
@@ -32,6 +32,10 @@ def naming_extras() -> Iterator[None]:
             for library, extra in _EXTRA_OF.items():
                 if isinstance(link, DependencyNotInstalled) and str(link).startswith(library):
                     raise _missing(library, extra) from error
+            if isinstance(link, ModuleNotFoundError) and link.name == "minigrid":
+                raise _missing(link.name, "tasks") from error
+            if isinstance(link, MissingExtraError):
+                raise link from None
         raise
 
 

@@ -1,19 +1,23 @@
 """The keys of a study, read as counts, numbers and names, with errors that say where they were typed."""
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from sb3_mrm.checks import whole_number
+from sb3_mrm.study import limits
 from sb3_mrm.zoo.errors import Place
 
 ARM_KEYS = ("algo", "env", "conf", "seeds")
-KEYS = (
+TASK_KEYS = (
     *ARM_KEYS,
-    *("name", "gym_packages", "hyperparams", "arms", "steps", "episodes", "first_seed"),
+    *("hyperparams", "arms", "steps", "episodes"),
     *("eval_episodes", "eval_every", "curve_episodes", "eval_starts", "eval_max_steps"),
-    *("metric", "baseline", "success_return", "threshold", "window", "references", "gif"),
+    *("success_return", "threshold", "window", "references", "score_range"),
 )
+KEYS = (*TASK_KEYS, "envs", "name", "gym_packages", "first_seed", "metric", "baseline", "rivals", "gif")
+_BUDGETS = {"steps", "episodes"}
 
 
 class Entries:
@@ -23,28 +27,29 @@ class Entries:
         self.place = place
         self.values: dict[str, Any] = {}
         self.places: dict[str, Place] = {}
+        self.hyperparams: list[tuple[Any, Place]] = []  # the study's, then a task's
 
     def at(self, key: str) -> Place:
         return self.places.get(key, self.place / key)
 
     def with_entries(self, typed: dict[Any, Any], place: Place, folder: Path) -> "Entries":
         """These entries with more from a file in ``folder``."""
-        new = self._copy()
         keys = [(place / name).choose(name, KEYS, "key") for name in typed]
+        new = self._copy_to_take(keys)
         for key, (name, value) in zip(keys, typed.items(), strict=True):
             if keys.count(key) > 1:
                 raise (place / name).error("this key is given twice; remove one.")
             if key == "conf" and str(value).lower().endswith((".yml", ".yaml", ".py")):
                 value = str(folder / value)
             new.values[key], new.places[key] = value, place / name
+            if key == "hyperparams":
+                new.hyperparams.append((value, place / name))
         return new
 
     def with_flags(self, flags: dict[str, Any]) -> "Entries":
         """These entries with the flags that were given laid over them."""
-        new = self._copy()
         given = {key: value for key, value in flags.items() if value not in (None, [])}
-        if given.keys() & {"steps", "episodes"}:
-            new.values = {key: value for key, value in new.values.items() if key not in ("steps", "episodes")}
+        new = self._copy_to_take(given)
         for key, value in given.items():
             new.values[key], new.places[key] = value, Place("--" + key.replace("_", "-"))
         return new
@@ -64,9 +69,12 @@ class Entries:
         value = self.values.get(key)
         return default if value is None else self.at(key).choose(str(value), valid, kind)
 
-    def _copy(self) -> "Entries":
+    def _copy_to_take(self, keys: Iterable[str]) -> "Entries":
+        """A new budget replaces the old one, whichever their units."""
+        replaced = _BUDGETS if _BUDGETS.intersection(keys) else ()
         new = Entries(self.place)
-        new.values, new.places = dict(self.values), dict(self.places)
+        new.values = {key: value for key, value in self.values.items() if key not in replaced}
+        new.places, new.hyperparams = dict(self.places), list(self.hyperparams)
         return new
 
 
@@ -77,3 +85,14 @@ def as_number(value: Any, place: Place) -> float:
     except ValueError:
         pass
     raise place.error(f"expected a number such as 500 or 0.5, not {value!r:.60}.")
+
+
+def check_name(name: str, place: Place) -> None:
+    if not 0 < len(name.strip()) <= limits.NAME_LENGTH or any(ord(letter) < 32 for letter in name):
+        raise place.error(f"a name is one line of 1 to {limits.NAME_LENGTH} characters.")
+
+
+def choose_arm(typed: Any, arms: Iterable[str], place: Place) -> str:
+    if not isinstance(typed, str):
+        raise place.error(f"expected an arm's name, not {typed!r:.60}. Quote a name such as 'off' or '0.5'.")
+    return place.choose(typed, arms, "arm")

@@ -12,6 +12,7 @@ from sb3_mrm.study.plan import Protocol
 from sb3_mrm.zoo.manager import EVALUATION_SEEDS, ModelBuilder
 
 _ENVS_AT_ONCE = 20
+_RANDOM_EPISODES = 100
 _GIF_FRAMES = 500
 _GIF_SIZE = (480, 480)
 
@@ -36,13 +37,19 @@ class Evaluator:
     def after_training(self) -> dict[str, list[Any]]:
         return self._evaluate(self.protocol.eval_episodes, self._final_seed)
 
+    def random_play(self) -> float:
+        """The mean return of uniformly random actions."""
+        self.model.action_space.seed(self._final_seed)
+        episodes = max(_RANDOM_EPISODES, len(self.protocol.eval_starts))
+        return float(np.mean(self._evaluate(episodes, self._final_seed, random=True)["return"]))
+
     def film(self) -> bytes:
         """A GIF of the first episodes of the final evaluation, whatever happens in them."""
         env = self.builder.evaluation_env(1, render_mode="rgb_array")
         frames: list[Image.Image] = []
         for episode in range(self.protocol.eval_episodes):
             if len(frames) < _GIF_FRAMES:
-                self._play(env, self._final_seed, episode, frames)
+                self._play(env, self._final_seed, episode, frames=frames)
         env.close()
         gif = io.BytesIO()
         # Browsers slow down frames shorter than 20 ms.
@@ -55,17 +62,22 @@ class Evaluator:
         for env in self._envs.values():
             env.close()
 
-    def _evaluate(self, episodes: int, seed: int) -> dict[str, list[Any]]:
+    def _evaluate(self, episodes: int, seed: int, random: bool = False) -> dict[str, list[Any]]:
         played = []
         for first in range(0, episodes, _ENVS_AT_ONCE):
             count = min(_ENVS_AT_ONCE, episodes - first)
             if count not in self._envs:
                 self._envs[count] = self.builder.evaluation_env(count)
-            played += self._play(self._envs[count], seed, first)
+            played += self._play(self._envs[count], seed, first, random)
         return dict(zip(("return", "length", "success"), map(list, zip(*played, strict=True)), strict=True))
 
     def _play(
-        self, env: VecEnv, seed: int, first: int, frames: list[Image.Image] | None = None
+        self,
+        env: VecEnv,
+        seed: int,
+        first: int,
+        random: bool = False,
+        frames: list[Image.Image] | None = None,
     ) -> list[tuple[float, int, bool | None]]:
         """One episode in each env, numbered from ``first``."""
         count, starts = env.num_envs, self.protocol.eval_starts
@@ -80,7 +92,10 @@ class Evaluator:
         for _ in range(self.protocol.eval_max_steps):
             if frames is not None:
                 frames.append(_frame(env))
-            actions, state = self.model.predict(observations, state, dones, deterministic=True)
+            if random:
+                actions = np.array([self.model.action_space.sample() for _ in range(count)])
+            else:
+                actions, state = self.model.predict(observations, state, dones, deterministic=True)
             observations, rewards, dones, infos = env.step(actions)
             returns += rewards
             for index in np.flatnonzero(dones).tolist():

@@ -1,4 +1,4 @@
-"""A study folder: the plan in ``study.json``, and a file in ``runs/`` for each finished run.
+"""A study folder: each task's plan in ``study.json``, and a file in ``runs/`` for each finished run.
 
 A run's file is named after its settings' fingerprint and its seed, so changed settings find none.
 """
@@ -15,7 +15,7 @@ from sb3_mrm.files import remove_partial_files, replacing
 from sb3_mrm.study.plan import Arm, Plan
 from sb3_mrm.zoo.errors import Place
 
-FORMAT = 1
+FORMAT = 2
 OUTPUTS = ("report.html", "runs.csv", "curves.png", "agent.gif")
 
 
@@ -49,24 +49,24 @@ class StudyFolder:
 
     def check_is_ours(self, further_outputs: Iterable[str] = ()) -> None:
         """Refuse to write over a later release's folder, or over someone's own files."""
-        if "plan" in (_read(self._plan) or ()) or any(self._runs.glob("[0-9a-f]" * 16 + "-*.json")):
+        if self._stored_plans() or any(self._runs.glob("[0-9a-f]" * 16 + "-*.json")):
             return
         for name in (self._plan.name, *OUTPUTS, *further_outputs):
             if (self.path / name).exists():
                 raise Place(str(self.path)).error(f"no study wrote the {name} here; use another --out.")
 
-    def write_plan(self, plan: Plan) -> None:
+    def write_plans(self, plans: list[Plan]) -> None:
         self._runs.mkdir(exist_ok=True)
-        write_atomically(self._plan, json.dumps({"format": FORMAT, "plan": plan.to_dict()}, indent=1))
+        stored = {"format": FORMAT, "plans": [plan.to_dict() for plan in plans]}
+        write_atomically(self._plan, json.dumps(stored, indent=1))
 
-    def read_plan(self) -> Plan:
-        stored = _read(self._plan)
-        if stored is None or "plan" not in stored:
+    def read_plans(self) -> list[Plan]:
+        if not (stored := self._stored_plans()):
             raise Place(str(self._plan)).error(
                 "missing or unreadable, so this is not a study's folder. If it is, run the study's command "
                 "again; finished runs are kept."
             )
-        return Plan.from_dict(stored["plan"])
+        return [Plan.from_dict(plan) for plan in stored]
 
     def file(self, arm: Arm, seed: int, suffix: str = "json") -> Path:
         return self._runs / f"{arm.fingerprint}-{seed}.{suffix}"
@@ -81,10 +81,17 @@ class StudyFolder:
     def read_run(self, arm: Arm, seed: int) -> dict[str, Any] | None:
         return _read(self.file(arm, seed))
 
-    def count_other_runs(self, plan: Plan) -> int:
+    def count_other_runs(self, plans: list[Plan]) -> int:
         """Finished runs whose settings are not those of any arm."""
-        current = {arm.fingerprint for arm in plan.arms}
+        current = {arm.fingerprint for plan in plans for arm in plan.arms}
         return sum(path.name.partition("-")[0] not in current for path in self._runs.glob("*.json"))
+
+    def _stored_plans(self) -> list[dict[str, Any]]:
+        stored = _read(self._plan) or {}
+        if "plan" in stored:  # format 1 has one plan, and one rival for an arm
+            rivals = {arm: [rival] for arm, rival in stored["plan"].get("rivals", {}).items()}
+            return [stored["plan"] | {"rivals": rivals}]
+        return stored.get("plans", [])
 
 
 def _read(path: Path) -> dict[str, Any] | None:

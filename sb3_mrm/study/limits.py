@@ -1,6 +1,7 @@
 """The largest study that is accepted."""
 
 ARMS = 100
+TASKS = 100
 SEEDS = 10_000
 RUNS = 20_000
 SEED = 10**9

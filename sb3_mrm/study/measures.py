@@ -21,6 +21,7 @@ METRICS = {
     "loss": ("Training loss in the last tenth of the episodes", -1),
     "seconds": ("Seconds of training, without evaluations", -1),
 }
+RETURNS = ("final_return", "training_return", "auc")  # the metrics that a score range scales
 CURVE_POINTS = 200
 OWN_PREFIX = "study/"
 

@@ -55,7 +55,7 @@ class Arm:
 
 @dataclass(frozen=True)
 class Plan:
-    """A whole study. Apart from the protocol and the arms, changing it changes only the report.
+    """A study on one task. Apart from the protocol and the arms, changing it changes only the report.
 
     :param name: the report's title
     :param protocol: shared by all arms
@@ -66,7 +66,10 @@ class Plan:
     :param use_is_success: whether an env's ``is_success`` decides what a success is
     :param references: known results to show beside the arms: name, then metric, then value
     :param gif: the arm whose first run is filmed
-    :param rivals: further pairs of arms for the verdict, each first against its second
+    :param rivals: for some arms, the others that the verdict also tests them against
+    :param task: the name under ``envs``, or nothing in a study that has ``env`` instead
+    :param random_return: the return of random play, which is 0 on the scale that the tasks share
+    :param good_return: the return that is 1 on that scale, or ``None`` for that of the best run
     """
 
     name: str
@@ -78,7 +81,10 @@ class Plan:
     use_is_success: bool = True
     references: dict[str, dict[str, float]] = field(default_factory=dict)
     gif: str | None = None
-    rivals: dict[str, str] = field(default_factory=dict)
+    rivals: dict[str, list[str]] = field(default_factory=dict)
+    task: str = ""
+    random_return: float | None = None
+    good_return: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -23,9 +23,14 @@ def report_command(out: Path) -> int:
 
 
 def write_outputs(folder: StudyFolder) -> None:
-    results = Results(folder)
+    tasks = [Results(folder, plan) for plan in folder.read_plans()]
+    results = tasks[0]
     plan, out = results.plan, folder.path
-    write_atomically(out / "runs.csv", tables.runs_csv(results))
+    write_atomically(out / "runs.csv", tables.runs_csv(tasks))
+    if tasks[1:]:
+        show(tables.overview(one, [*tables.RESULTS, plan.metric], one.plan.task) for one in tasks)
+        print("Wrote", out / "runs.csv")
+        return
 
     with plots.style():
         curves = plots.learning_curves(results)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from sb3_mrm.study.engines import RunError
 from sb3_mrm.study.folder import StudyFolder
 from sb3_mrm.study.measures import OWN_PREFIX, curves, draws, measure, reports_success
-from sb3_mrm.study.plan import Arm
+from sb3_mrm.study.plan import Arm, Plan
 
 
 @dataclass
@@ -56,10 +57,10 @@ class ArmResults:
 
 
 class Results:
-    """Reads one record at a time, so that memory does not grow with the length of the runs."""
+    """One task's runs. Reads a record at a time, so that memory does not grow with their length."""
 
-    def __init__(self, folder: StudyFolder) -> None:
-        self.plan = plan = folder.read_plan()
+    def __init__(self, folder: StudyFolder, plan: Plan) -> None:
+        self.plan = plan
         self.arms = [ArmResults(arm) for arm in plan.arms]
         self.versions: dict[str, set[str]] = defaultdict(set)
         self.failures: list[str] = []
@@ -108,18 +109,30 @@ class Results:
             name: values[np.isfinite(values)] for name, values in every.items() if np.isfinite(values).any()
         }
 
+    @cached_property
+    def score_range(self) -> tuple[float, float]:
+        """The returns that are 0 and 1 on the scale that the tasks share, or NaN where there is none."""
+        low, high = self.plan.random_return, self.plan.good_return
+        if high is None:
+            high = max((values.max() for values in self.scores("final_return").values()), default=-np.inf)
+        return (low, high) if low is not None and high > low else (np.nan, np.nan)
+
+    def scaled(self, returns: Any) -> Any:
+        low, high = self.score_range
+        return (returns - low) / (high - low)
+
     def _count_silent_runs_as_unsuccessful(self, folder: StudyFolder) -> None:
         """Where other runs show that the env sets ``is_success``, a run without any has never succeeded."""
         for results, index, seed in self._silent:
             arm = results.arm
-            if _task(arm) in self._reporting and (record := folder.read_run(arm, seed)):
+            if _wrapped_env(arm) in self._reporting and (record := folder.read_run(arm, seed)):
                 record["final"]["success"][0] = False
                 results.rows[index] |= measure(record, self.plan, arm)
                 results.curves[index] = curves(record, self.plan, arm)
 
     def _add(self, results: ArmResults, record: dict[str, Any]) -> None:
         if reports_success(record):
-            self._reporting.add(_task(results.arm))
+            self._reporting.add(_wrapped_env(results.arm))
         else:
             self._silent.append((results, len(results.rows), record["seed"]))
         results.rows.append({"seed": record["seed"]} | measure(record, self.plan, results.arm))
@@ -132,5 +145,5 @@ class Results:
             self.versions[library].add(version)
 
 
-def _task(arm: Arm) -> str:
+def _wrapped_env(arm: Arm) -> str:
     return f"{arm.env} {arm.settings.get('env_wrapper')}"

@@ -5,6 +5,7 @@ import json
 import platform
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, cached_property
 from importlib.metadata import version
@@ -78,6 +79,13 @@ class Run:
         named = f"{as_plain(self.block.values)} {gym.spec(self.block.env).entry_point}"
         sources = user_code.collect(named, self.packages, self._confs_with_code())
         return replace(self, sources=sources), builder.partitions
+
+    def random_return(self) -> float:
+        """The mean return of random play, on the envs that evaluate this run."""
+        builder = self._builder()
+        model: Any = builder.build()
+        with closing(model.get_env()), closing(Evaluator(builder, model, self.protocol)) as evaluator:
+            return evaluator.random_play()
 
     def __call__(self, on_progress: Callable[[float], None]) -> dict[str, Any]:
         import_packages(self.packages, Place("gym_packages"))

@@ -13,7 +13,7 @@ from sb3_mrm.study.progress import Bars
 from sb3_mrm.study.report import write_outputs
 from sb3_mrm.study.rule_flags import RuleFlags
 from sb3_mrm.study.run import Run
-from sb3_mrm.study.study_file import read_study
+from sb3_mrm.study.study_file import PlannedTask, read_study
 from sb3_mrm.study.tables import figure
 
 
@@ -23,42 +23,48 @@ def study_command(
     jobs: int | None,
     scheduler: str | None,
     arms: list[str] | None,
+    envs: list[str] | None,
     rule: str | None,
     quotas: list[str],
     device: str,
     **flags: Any,
 ) -> int:
     """Run a study, and return 1 if any run failed. ``flags`` override the file's keys of the same name."""
-    plan, runs = read_study(study, flags, arms, device, RuleFlags(rule, quotas))
+    tasks = read_study(study, flags, arms, device, RuleFlags(rule, quotas), envs)
     folder = StudyFolder(out)
     folder.check_is_ours()
     with claimed(out):
         with open_engine(scheduler, jobs) as (engine, threads):
-            failures = run_missing(plan, runs, folder, engine, threads)
+            failures = run_missing(tasks, folder, engine, threads)
         write_outputs(folder)
     return int(failures > 0)
 
 
 def run_missing(
-    plan: Plan, runs: dict[str, Run], folder: StudyFolder, engine: Engine, threads: ThreadPoolExecutor
+    tasks: list[PlannedTask], folder: StudyFolder, engine: Engine, threads: ThreadPoolExecutor
 ) -> int:
-    """Store the plan and each run that the folder lacks, and return how many failed."""
-    folder.write_plan(plan)
+    """Store the plans and each run that the folder lacks, and return how many failed."""
+    plans = [plan for plan, _ in tasks]
+    folder.write_plans(plans)
+    wanted = [
+        (seed, plan, arm, runs[arm.name]) for plan, runs in tasks for arm in plan.arms for seed in arm.seeds
+    ]
+    wanted.sort(key=lambda job: job[0])  # seed by seed, so that a stopped study is balanced
     # Arms with equal settings share their runs.
-    missing: dict[Path, tuple[Arm, Run]] = {}
-    wanted = sorted(((seed, arm) for arm in plan.arms for seed in arm.seeds), key=lambda pair: pair[0])
-    for seed, arm in wanted:
+    missing: dict[Path, tuple[Plan, Arm, Run]] = {}
+    for seed, plan, arm, run in wanted:
         film = arm.name == plan.gif and seed == arm.seeds[0] and not folder.file(arm, seed, "gif").exists()
         if film or (folder.file(arm, seed) not in missing and folder.read_run(arm, seed) is None):
-            missing[folder.file(arm, seed)] = arm, replace(runs[arm.name], seed=seed, film=film)
+            missing[folder.file(arm, seed)] = plan, arm, replace(run, seed=seed, film=film)
 
-    protocol = plan.protocol
-    print(f"{plan.name}: {len(wanted)} runs of {protocol.budget:,} {protocol.unit}, {len(missing)} to do.")
-    if others := folder.count_other_runs(plan):
+    protocol = plans[0].protocol
+    extent = f"on {len(plans)} envs" if plans[1:] else f"of {protocol.budget:,} {protocol.unit}"
+    print(f"{plans[0].name}: {len(wanted)} runs {extent}, {len(missing)} to do.")
+    if others := folder.count_other_runs(plans):
         print(f"The folder also holds {others} runs with other settings. They are kept, and left out.")
 
-    def attempt(arm: Arm, run: Run) -> tuple[bool, str]:
-        title = f"{arm.name}, seed {run.seed}"
+    def attempt(plan: Plan, arm: Arm, run: Run) -> tuple[bool, str]:
+        title = ", ".join(filter(None, [plan.task, arm.name, f"seed {run.seed}"]))
         try:
             with bars.piece(title) as on_progress:
                 record = engine.execute(run, on_progress)

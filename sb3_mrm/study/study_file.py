@@ -1,6 +1,7 @@
-"""Turns a study file and the command's flags into a checked plan, and a run for each arm."""
+"""Turns a study file and the command's flags into a checked plan for each task, and its arms' runs."""
 
 import math
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -8,13 +9,14 @@ from typing import Any
 import gymnasium as gym
 
 from sb3_mrm.study import limits
-from sb3_mrm.study.entries import ARM_KEYS, KEYS, Entries, as_number
-from sb3_mrm.study.measures import METRICS
+from sb3_mrm.study.entries import ARM_KEYS, KEYS, Entries, as_number, check_name, choose_arm
+from sb3_mrm.study.measures import METRICS, RETURNS
 from sb3_mrm.study.plan import Arm, Plan, Protocol, as_plain
 from sb3_mrm.study.rule_flags import NO_RULE_FLAGS, RuleFlags
 from sb3_mrm.study.run import Run
+from sb3_mrm.study.tasks import Layer, Task, read_tasks
 from sb3_mrm.zoo.blocks import Block
-from sb3_mrm.zoo.errors import Place
+from sb3_mrm.zoo.errors import Place, SettingsError
 from sb3_mrm.zoo.launcher import import_packages
 from sb3_mrm.zoo.lookup import OUR_YAMLS, find_block, known_algo, known_env
 from sb3_mrm.zoo.yaml_files import read_value, read_yaml
@@ -24,6 +26,7 @@ BUFFER_ARMS = {
     "prioritized": {"replay_buffer_class": "PrioritizedReplayBuffer"},
     "partitioned": {"replay_buffer_class": "PartitionedReplayBuffer"},
 }
+PlannedTask = tuple[Plan, dict[str, Run]]  # with each arm's run, still without its seed
 
 
 def read_study(
@@ -32,14 +35,16 @@ def read_study(
     only: list[str] | None,
     device: str,
     rule: RuleFlags = NO_RULE_FLAGS,
-) -> tuple[Plan, dict[str, Run]]:
-    """Check a whole study, building each arm's model once.
+    envs: list[str] | None = None,
+) -> list[PlannedTask]:
+    """Check a whole study, building each arm's model once on each task.
 
     :param study: a file, the name of an installed study, or ``None`` to compare the three buffers
     :param flags: keys of a study file, given on the command line
     :param only: the arms to keep
     :param device: PyTorch's name for it
     :param rule: for the partitioned one of the three buffers
+    :param envs: the tasks to keep or, without a study, the ids of the envs
     """
     if any(rule) and (study is not None or (only and "partitioned" not in map(str.lower, only))):
         raise Place("--rule and --quotas").error(
@@ -53,56 +58,105 @@ def read_study(
         folder = path.parent
         entries = Entries(place).with_entries(typed, place, folder)
         entries.values.setdefault("name", path.stem)
-    entries = entries.with_flags(flags)
-    packages = import_gym_packages(entries)
+    elif envs:
+        entries = entries.with_flags({"envs": envs})
+    import_gym_packages(entries.with_flags(flags))
 
     listed = entries.at("arms").mapping(entries.values.get("arms", BUFFER_ARMS))
     if not 0 < len(listed) <= limits.ARMS:
         raise entries.at("arms").error(f"a study has 1 to {limits.ARMS} arms, not {len(listed)}.")
-    kept = [Place("--arms").choose(name, listed, "arm") for name in only or listed]
-    blocks, seeds, places = {}, {}, {}
-    unused = [key for key in ("algo", "env", "conf") if flags.get(key)]
-    for name in filter(kept.__contains__, listed):
-        places[name] = place = entries.at("arms") / name
-        _check_name(name, place)
-        typed = place.mapping(listed[name])
-        own = {key: value for key, value in typed.items() if str(key).lower() in ARM_KEYS}
-        arm = entries.with_entries(own, place, folder).with_flags({"seeds": flags.get("seeds")})
-        unused = [key for key in unused if arm.at(key) is not entries.at(key)]
-        overrides = {key: value for key, value in typed.items() if key not in own}
-        if shared := [key for key in overrides if str(key).lower() in KEYS]:
+    chosen = [Place("--arms").choose(name, listed, "arm") for name in only or listed]
+    kept = [name for name in listed if name in chosen]
+    for name in kept:
+        check_name(name, entries.at("arms") / name)
+
+    planned: list[PlannedTask] = []
+    gif = _filmed_arm(entries, list(listed), kept[-1])
+    for task in read_tasks(entries, flags, envs, listed, folder):
+        try:
+            arms = {name: _read_arm(task, task.layers(name, listed), flags, folder) for name in kept}
+            _refuse_unused_flags(task, [arm for arm, _ in arms.values()], flags)
+            if any(rule):
+                arm, block = arms["partitioned"]
+                arms["partitioned"] = arm, rule.applied_to(block)
+            planned.append(_plan_task(task, arms, list(listed), None if planned else gif, device))
+        except SettingsError as error:
+            if not task.name:
+                raise
+            raise SettingsError(f"task {task.name}: {error}") from error.__cause__
+    if (total := sum(len(arm.seeds) for plan, _ in planned for arm in plan.arms)) > limits.RUNS:
+        at = entries.with_flags(flags).at("seeds")
+        raise at.error(f"a study has at most {limits.RUNS:,} runs, not {total:,}.")
+    return planned
+
+
+def _read_arm(task: Task, layers: list[Layer], flags: dict[str, Any], folder: Path) -> tuple[Entries, Block]:
+    """The study's keys as an arm changes them, and the arm's block."""
+    entries, overrides = task.entries, []
+    for typed, place in layers:
+        own = {key: value for key, value in place.mapping(typed).items() if str(key).lower() in ARM_KEYS}
+        entries = entries.with_entries(own, place, folder)
+        settings = {key: value for key, value in place.mapping(typed).items() if key not in own}
+        if shared := [key for key in settings if str(key).lower() in KEYS]:
             raise (place / shared[0]).error(
                 "this key is for the whole study, so move it to the top. An arm lists its settings directly."
             )
-        blocks[name] = _overridden(base_block(arm), overrides, place)
-        if name == "partitioned":
-            blocks[name] = rule.applied_to(blocks[name])
-        first = entries.count("first_seed", 0, limits.SEED, low=0)
-        seeds[name] = list(range(first, first + arm.count("seeds", 5, limits.SEEDS)))
-    if unused:
-        raise entries.at(unused[0]).error(
-            "every arm sets its own, so this would change nothing; leave it out."
-        )
-    if (total := sum(map(len, seeds.values()))) > limits.RUNS:
-        raise entries.at("seeds").error(f"a study has at most {limits.RUNS:,} runs, not {total:,}.")
+        overrides.append((settings, place))
+    if task.name and entries.at("env") is not task.entries.at("env"):
+        raise entries.at("env").error("every arm runs on every env, so list this one under 'envs'.")
+    return entries.with_flags({"seeds": flags.get("seeds")}), _overridden(base_block(entries), overrides)
 
-    protocol = read_protocol(entries, next(iter(blocks.values())))
-    baseline = entries.choice("baseline", next(iter(listed)), listed, "arm")
-    gif = _filmed_arm(entries, list(listed), list(blocks)[-1])
-    plan = read_plan(entries, protocol, baseline if baseline in blocks else next(iter(blocks)), gif)
-    runs = {}
-    for name, block in blocks.items():
+
+def _refuse_unused_flags(task: Task, arms: list[Entries], flags: dict[str, Any]) -> None:
+    for key in ("algo", "env", "conf"):
+        if flags.get(key) and all(arm.at(key) is not task.entries.at(key) for arm in arms):
+            raise task.entries.at(key).error(
+                "every arm sets its own, so this would change nothing; leave it out."
+            )
+
+
+def _plan_task(
+    task: Task, arms: dict[str, tuple[Entries, Block]], listed: list[str], gif: str | None, device: str
+) -> PlannedTask:
+    entries, score_range = task.entries, task.score_range()
+    first_arm, (_, first_block) = next(iter(arms.items()))
+    protocol = read_protocol(entries, first_block)
+    baseline = entries.choice("baseline", listed[0], listed, "arm")
+    plan = read_plan(entries, protocol, baseline if baseline in arms else first_arm, gif)
+    plan = replace(plan, task=task.name, rivals=_rivals(entries, listed))
+    if task.name and plan.metric not in RETURNS:
+        raise entries.at("metric").error(f"envs share a scale of returns; use one of: {', '.join(RETURNS)}.")
+
+    runs, first_seed = {}, entries.count("first_seed", 0, limits.SEED, low=0)
+    packages = _gym_packages(entries)
+    for name, (arm, block) in arms.items():
+        seeds = list(range(first_seed, first_seed + arm.count("seeds", 5, limits.SEEDS)))
         run = Run(block, protocol, packages, device, film=name == gif)
-        runs[name], _ = run.checked(places[name])
-        plan.arms.append(describe_arm(name, runs[name], seeds[name], entries))
+        runs[name], _ = run.checked(entries.at("arms") / name)
+        plan.arms.append(describe_arm(name, runs[name], seeds, entries))
+    envs = {arm.name: arm.env for arm in plan.arms}
+    for name, rivals in plan.rivals.items():
+        if len({envs[arm] for arm in (name, *rivals) if arm in envs}) > 1:
+            raise (entries.at("rivals") / name).error("arms on different envs cannot be compared.")
+
+    if score_range:
+        plan = replace(plan, random_return=score_range[0], good_return=score_range[1])
+    elif task.name:
+        random, threshold = runs[plan.baseline].random_return(), plan.arms[0].threshold
+        good = threshold if threshold is not None and threshold > random else None
+        plan = replace(plan, random_return=random, good_return=good)
     return plan, runs
 
 
 def import_gym_packages(entries: Entries) -> list[str]:
-    typed = entries.values.get("gym_packages") or []
-    packages = [str(name) for name in typed] if isinstance(typed, list) else [str(typed)]
+    packages = _gym_packages(entries)
     import_packages(packages, entries.at("gym_packages"))
     return packages
+
+
+def _gym_packages(entries: Entries) -> list[str]:
+    typed = entries.values.get("gym_packages") or []
+    return [str(name) for name in typed] if isinstance(typed, list) else [str(typed)]
 
 
 def base_block(entries: Entries) -> Block:
@@ -114,7 +168,7 @@ def base_block(entries: Entries) -> Block:
     conf = entries.values.get("conf")
     from_nothing = "conf" in entries.values and str(conf).lower() == "none"
     block = Block(algo, env) if from_nothing else find_block(algo, env, conf and str(conf))
-    return _overridden(block, entries.values.get("hyperparams"), entries.at("hyperparams"))
+    return _overridden(block, entries.hyperparams)
 
 
 def read_protocol(entries: Entries, block: Block) -> Protocol:
@@ -136,7 +190,7 @@ def read_protocol(entries: Entries, block: Block) -> Protocol:
     )
     if protocol.eval_every and budget > protocol.eval_every * limits.EVALUATIONS:
         raise entries.at("eval_every").error(f"a run has at most {limits.EVALUATIONS:,} evaluations.")
-    if "curve_episodes" in entries.values and not protocol.eval_every:
+    if entries.values.get("curve_episodes") and not protocol.eval_every:
         raise entries.at("curve_episodes").error("set 'eval_every' too, or nothing is evaluated on the way.")
     return protocol
 
@@ -146,13 +200,15 @@ def read_plan(entries: Entries, protocol: Protocol, baseline: str, gif: str | No
     references = {}
     for name, typed in entries.at("references").mapping(entries.values.get("references")).items():
         place = entries.at("references") / name
-        _check_name(str(name), place)
+        check_name(str(name), place)
         references[str(name)] = {
             (place / key).choose(key, METRICS, "metric"): as_number(value, place / key)
             for key, value in (typed if isinstance(typed, dict) else {"final_return": typed}).items()
         }
     return Plan(
-        str(entries.values.get("name") or entries.values.get("env") or "Study"),
+        str(
+            entries.values.get("name") or ("Study" if "envs" in entries.values else entries.values.get("env"))
+        ),
         protocol,
         [],
         baseline,
@@ -172,6 +228,17 @@ def describe_arm(name: str, run: Run, seeds: list[int], entries: Entries) -> Arm
         raise entries.at("metric").error(f"{block.env} has no reward threshold; set 'threshold'.")
     settings = as_plain(run.settings)
     return Arm(name, block.algo, block.env, settings, seeds, run.fingerprint, threshold, success_return)
+
+
+def _rivals(entries: Entries, arms: list[str]) -> dict[str, list[str]]:
+    rivals = {}
+    for typed, others in entries.at("rivals").mapping(entries.values.get("rivals")).items():
+        place = entries.at("rivals") / typed
+        name, others = choose_arm(typed, arms, place), others if isinstance(others, list) else [others]
+        rivals[name] = [choose_arm(other, arms, place) for other in others]
+        if name in rivals[name]:
+            raise place.error("an arm cannot be its own rival.")
+    return rivals
 
 
 def _filmed_arm(entries: Entries, arms: list[str], last: str) -> str | None:
@@ -196,8 +263,10 @@ def _algo_for(env: str, place: Place) -> str:
     return "mrm_dqn" if isinstance(actions, gym.spaces.Discrete) else "sac"
 
 
-def _overridden(block: Block, overrides: Any, place: Place) -> Block:
-    new = block.override(overrides, place)
+def _overridden(block: Block, layers: list[Layer]) -> Block:
+    new = block
+    for overrides, place in layers:
+        new = new.override(overrides, place)
     if new.places.get("n_timesteps") is not block.places.get("n_timesteps"):
         raise new.places["n_timesteps"].error("all arms share one budget; set 'steps' at the top instead.")
     return new
@@ -209,8 +278,3 @@ def _starts(typed: Any, place: Place) -> list[dict[str, Any]]:
     if not 0 < math.prod(map(len, options.values())) <= limits.EVAL_EPISODES:
         raise place.error(f"the lists must give 1 to {limits.EVAL_EPISODES:,} combinations.")
     return [dict(zip(options, values, strict=True)) for values in product(*options.values()) if values]
-
-
-def _check_name(name: str, place: Place) -> None:
-    if not 0 < len(name.strip()) <= limits.NAME_LENGTH or any(ord(letter) < 32 for letter in name):
-        raise place.error(f"a name is one line of 1 to {limits.NAME_LENGTH} characters.")

@@ -85,7 +85,10 @@ def verdict(results: Results) -> list[str]:
     """A sentence for each arm against the baseline, and for each pair of rivals."""
     plan, sentences = results.plan, []
     scores = results.scores(plan.metric)
-    for baseline, names in [(plan.baseline, list(scores)), *((b, [a]) for a, b in plan.rivals.items())]:
+    for baseline, names in [
+        (plan.baseline, list(scores)),
+        *((b, [a]) for a, bs in plan.rivals.items() for b in bs),
+    ]:
         for name, comparison in compare(scores, baseline, METRICS[plan.metric][1]).items():
             ours, theirs = scores[name], scores[baseline]
             finding = {1: "better", -1: "worse", 0: "no clear difference"}[comparison.outcome]
@@ -110,11 +113,14 @@ def as_csv(header: list[str], rows: Iterable[Iterable[Any]]) -> str:
     return text.getvalue()
 
 
-def runs_csv(results: Results) -> str:
-    rows = [
-        {"arm": one.arm.name, **row, "algo": one.arm.algo, "env": one.arm.env}
-        for one in results.arms
-        for row in one.rows
-    ]
+def runs_csv(tasks: list[Results]) -> str:
+    rows = []
+    for results in tasks:
+        plan = results.plan
+        for one in results.arms:
+            for row in one.rows:
+                rows.append({"arm": one.arm.name, **row, "algo": one.arm.algo, "env": one.arm.env})
+                if plan.task:
+                    rows[-1] |= {"task": plan.task, "scaled_score": results.scaled(row[plan.metric])}
     header = list(dict.fromkeys(["arm", "seed", *(key for row in rows for key in row)]))
     return as_csv(header, (map(row.get, header) for row in rows))

@@ -100,12 +100,12 @@ def tune_command(
             plan,
             name=f"Tuned quotas on {start.block.env}, on fresh seeds",
             arms=arms,
-            rivals={"tuned": "start"},
+            rivals={"tuned": ["start"]},
         )
-        folder.write_plan(plan)  # first, since it marks the other files as ours
+        folder.write_plans([plan])  # first, since it marks the other files as ours
         _write_trials(out, searcher.trials(TrialState.COMPLETE, TrialState.PRUNED), space, plan.metric)
         _write_best(out / "best.yml", tuned, best, space)
-        failures = run_missing(plan, runs, folder, engine, threads)
+        failures = run_missing([(plan, runs)], folder, engine, threads)
         write_outputs(folder)
 
     _show_winner(out, tuned, best, space)

@@ -12,7 +12,7 @@ from sb3_mrm.zoo.errors import Place, SettingsError
 MAX_BYTES = 1_000_000
 MAX_VALUES = 200_000
 _TAG = "tag:yaml.org,2002:"
-_HOLD_NAMES = (["arms"], ["references"])
+_HOLD_NAMES = (["arms"], ["references"], ["envs"], ["rivals"])
 _ARE_NAMES = (["baseline"], ["name"], ["gif"])
 _NOT_BOOLEAN_KEYS = ("on", "off", "yes", "no")
 
@@ -115,6 +115,7 @@ def _note_lines(node: yaml.Node, place: Place) -> Iterator[None]:
             entry.lines[entry.keys] = key.start_mark.line + 1
             # An arm may be called "true" or "0.50".
             way = [name.casefold() for name in entry.keys]
+            way = way[2:] if way[0] == "envs" and way[2:] else way  # a task has a study's keys
             if way[:-1] in _HOLD_NAMES and key.tag != _TAG + "merge":
                 key.tag = _TAG + "str"
             if way in _ARE_NAMES and isinstance(value, yaml.ScalarNode) and value.value:

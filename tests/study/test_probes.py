@@ -68,5 +68,5 @@ def test_a_logged_figure_becomes_a_column_for_the_arms_that_have_it(command, fol
 
 @pytest.mark.parametrize("name", INSTALLED)
 def test_every_installed_study_builds(name):
-    plan, runs = read_study(name, {}, ["mrm12"] if name.endswith("full") else None, "cpu")
+    (plan, runs), *_ = read_study(name, {}, ["mrm12"] if name.endswith("full") else None, "cpu")
     assert len({run.fingerprint for run in runs.values()}) == len(plan.arms)

@@ -111,7 +111,7 @@ def test_the_code_behind_a_python_block_is_in_the_fingerprint(folder, conf):
     for edited in (folder / "notes.py", path, layers):
         with edited.open("a") as file:
             file.write("changed = True\n")
-        found.add(read_study("study.yml", {"conf": conf}, ["uniform"], "cpu")[0].arms[0].fingerprint)
+        found.add(read_study("study.yml", {"conf": conf}, ["uniform"], "cpu")[0][0].arms[0].fingerprint)
     assert len(found) == 3
 
 
@@ -133,7 +133,7 @@ def test_a_report_counts_runs_without_is_success_and_names_mixed_versions(comman
 
 def test_an_arm_may_be_named_like_a_number_or_a_switch(folder):
     (folder / "study.yml").write_text(STUDY.partition("arms")[0] + "baseline: off\nArms: {0.50: , off: }")
-    plan, _ = read_study("study.yml", {}, None, "cpu")
+    ((plan, _),) = read_study("study.yml", {}, None, "cpu")
     assert ([arm.name for arm in plan.arms], plan.baseline) == (["0.50", "off"], "off")
 
 
@@ -265,7 +265,7 @@ def test_a_rule_from_the_command_line_and_settings_that_had_no_effect(command, f
 def test_a_damaged_plan_and_a_killed_write_are_cleared_up(command, folder):
     (folder / "study.yml").write_text(STUDY.replace("uniform", "off").replace("split", "on") + "gif: off")
     command("study study.yml --out out --seeds 1")
-    assert json.loads((folder / "out/study.json").read_text())["plan"]["gif"] == "off"
+    assert json.loads((folder / "out/study.json").read_text())["plans"][0]["gif"] == "off"
     (folder / "out/study.json").write_text('{"format": 1, "pl')
     (partial := folder / "out/runs/.run.json.123.partial").touch()
     assert "0 to do" in command("study study.yml --out out --seeds 1")
@@ -287,5 +287,5 @@ def test_a_folder_of_format_1_opens(command, folder):
     assert "4 runs of 150 steps, 0 to do" in command("study old/study.yml --out old")
 
     plan = folder / "old/study.json"
-    plan.write_text(plan.read_text().replace('"format": 1', '"format": 99'))
+    plan.write_text(plan.read_text().replace('"format": 2', '"format": 99'))
     assert "later release" in command("study study.yml --out old", 2)
