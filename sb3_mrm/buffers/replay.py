@@ -19,9 +19,9 @@ from sb3_mrm.buffers.batches import Batch, SequenceBatch, gather
 from sb3_mrm.buffers.engine import Engine
 from sb3_mrm.buffers.sampling.sampler import whole_partition
 from sb3_mrm.buffers.sb3.adapter import StockAdapter
+from sb3_mrm.buffers.sb3.fit import follow_model, training_model
 from sb3_mrm.buffers.sb3.rows import steps_of
 from sb3_mrm.buffers.settings import MAX_BUFFER_SIZE, MAX_ENVS, Settings
-from sb3_mrm.buffers.stock_check import StockCheck, training_model
 from sb3_mrm.checks import real_number, suggestion, whole_number
 from sb3_mrm.rules import Label, Rule, Shares, resolve_partitions
 from sb3_mrm.rules.labeller import plain_label
@@ -68,7 +68,6 @@ class PartitionedReplayBuffer(ReplayBuffer):
     beta_steps = _setting("beta_steps")
     priority_offset = _setting("priority_offset")
     n_steps = _setting("n_steps")
-    gamma = _setting("gamma")
     sequence_length = _setting("sequence_length")
     burn_in = _setting("burn_in")
     state_size = _setting("state_size")
@@ -115,7 +114,7 @@ class PartitionedReplayBuffer(ReplayBuffer):
         self._partitions = resolve_partitions(rule, quotas, capacities, observation_space, action_space)
         self._engine = self._new_engine(self.buffer_size * self.n_envs)
         self._engine.sampler.seed_from_numpy()
-        self._adapter, self._check_fit = StockAdapter(), StockCheck()
+        self._adapter = StockAdapter()
         self._own_attributes = vars(self).keys() - subclass_attributes | {"_own_attributes"}
 
     def _new_engine(self, capacity: int) -> Engine:
@@ -126,6 +125,15 @@ class PartitionedReplayBuffer(ReplayBuffer):
     @property
     def rule(self) -> Rule | str:
         return self._rule
+
+    @property
+    def gamma(self) -> float | None:
+        """The discount, applied as rows are drawn. A model that trains from the buffer sets its own."""
+        return self._settings.gamma
+
+    @gamma.setter
+    def gamma(self, gamma: float) -> None:
+        self._settings = self._settings._replace(gamma=real_number("gamma", gamma, 0, 1))
 
     @property
     def labels(self) -> tuple[Label, ...]:
@@ -212,7 +220,7 @@ class PartitionedReplayBuffer(ReplayBuffer):
         """SB3's interface. Weights and priorities reach a stock algorithm's loss through the rewards."""
         model = training_model()
         if model is not None and model.replay_buffer is self:
-            self._check_fit(self, model)
+            follow_model(self, model)
         batch = self.draw(batch_size, env)
         rewards = batch.rewards
         if self.weighted:

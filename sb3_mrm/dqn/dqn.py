@@ -15,6 +15,7 @@ from stable_baselines3.common.utils import get_parameters_by_name
 from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 from stable_baselines3.her import HerReplayBuffer
 
+from sb3_mrm.buffers.sb3.fit import check_fit
 from sb3_mrm.checks import find_function, real_number, whole_number
 from sb3_mrm.dqn import replay
 from sb3_mrm.dqn.gru_policies import MlpGruPolicy
@@ -154,7 +155,8 @@ class DQN(TrainingLoop):
         try:
             with reading(path):
                 super().load_replay_buffer(path, truncate_last_traj)
-            replay.check_replacement(current, self.replay_buffer, self.gamma)
+            assert self.replay_buffer is not None
+            check_fit(self.replay_buffer, self, replaces=current)
         except Exception:
             self.replay_buffer = current
             raise

@@ -21,6 +21,7 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_mrm.buffers import PartitionedReplayBuffer
+from sb3_mrm.buffers.sb3.fit import follow_model
 from sb3_mrm.checks import whole_number
 from sb3_mrm.dqn import replay
 from sb3_mrm.dqn.networks import QFunction, blend
@@ -154,6 +155,7 @@ class TrainingLoop(StockDQN):
         buffer, optimizer = self.replay_buffer, self.policy.optimizer
         self._update_learning_rate(optimizer)
         if isinstance(buffer, PartitionedReplayBuffer):
+            follow_model(buffer, self)
             buffer.set_progress(1 - self._current_progress_remaining)
         prioritized, fixed_loss = replay.is_prioritized(buffer), self._fixed_loss()
         total_loss: Any = 0.0

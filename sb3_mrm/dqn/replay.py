@@ -10,7 +10,6 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_mrm.buffers import PartitionedReplayBuffer
-from sb3_mrm.buffers.stock_check import stored_form
 
 # Limits on one draw of several batches, which should stay in the processor's cache.
 _MAX_ROWS = 512
@@ -53,29 +52,6 @@ def pass_on(kwargs: dict[str, Any], **settings: Any) -> dict[str, Any]:
                 "remove it from replay_buffer_kwargs, as the algorithm passes its own on"
             )
     return {**kwargs, **settings}
-
-
-def check_replacement(current: Any, loaded: Any, gamma: float) -> None:
-    """Refuse a loaded buffer that would train on other targets or spaces than the model's own."""
-    names = ["n_envs", "sequence_length"]
-    names += ["burn_in", "state_size"] if getattr(current, "sequence_length", None) else []
-    pairs = {name: [getattr(each, name, None) for each in (current, loaded)] for name in names}
-    for name in ("observation_space", "action_space"):
-        pairs[name] = [stored_form(getattr(each, name)) for each in (current, loaded)]
-    pairs["n_steps"] = [getattr(each, "n_steps", 1) for each in (current, loaded)]
-    if getattr(loaded, "gamma", None) is not None:
-        pairs["gamma"] = [gamma, loaded.gamma]
-    for name, (wanted, found) in pairs.items():
-        if wanted != found:
-            raise ValueError(
-                f"The saved buffer has {name}={found} but the model has {name}={wanted}: "
-                "load it into a model with the settings that it was filled with"
-            )
-    if isinstance(current, PartitionedReplayBuffer) and not isinstance(loaded, PartitionedReplayBuffer):
-        raise ValueError(
-            f"The saved buffer has the class {type(loaded).__name__}, which would drop the settings of the "
-            f"model's {type(current).__name__}: route its rows in with model.replay_buffer.extend()"
-        )
 
 
 def close_windows(buffer: ReplayBuffer | None) -> None:

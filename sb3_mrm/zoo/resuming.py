@@ -2,16 +2,14 @@
 
 import re
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType
 from typing import Any
 
 import yaml
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_mrm.buffers import PartitionedReplayBuffer
-from sb3_mrm.dqn.replay import check_replacement
+from sb3_mrm.buffers.sb3.fit import check_fit
 from sb3_mrm.files import DamagedFileError, reading
 from sb3_mrm.zoo.blocks import Block
 from sb3_mrm.zoo.errors import Place
@@ -45,13 +43,7 @@ def load_buffer(model: Any, agent: Path, truncate_last_trajectory: bool, place: 
     try:
         with reading(path):
             model.load_replay_buffer(path, truncate_last_traj=truncate_last_trajectory)
-        saved = _fixed_settings(model.replay_buffer)
-        for key, value in _fixed_settings(wanted).items():
-            if saved[key] != value:
-                raise ValueError(f"The saved buffer has {key} {saved[key]}, not {value}")
-        if _outline(getattr(model.replay_buffer, "rule", None)) != _outline(getattr(wanted, "rule", None)):
-            raise ValueError("The saved buffer has another rule")
-        check_replacement(wanted, model.replay_buffer, model.gamma)
+        check_fit(model.replay_buffer, model, replaces=wanted, exact=True)
     except DamagedFileError:
         raise
     except ValueError as error:
@@ -82,36 +74,3 @@ class ShorterWarmUp(BaseCallback):
 
     def _on_step(self) -> bool:
         return True
-
-
-def _fixed_settings(buffer: Any) -> dict[str, Any]:
-    """What a buffer cannot change once it is filled, starting with its class."""
-    settings = {
-        "the class": type(buffer).__name__,
-        "n_envs": buffer.n_envs,
-        "buffer_size": buffer.buffer_size * buffer.n_envs,
-        "handle_timeout_termination": buffer.handle_timeout_termination,
-    }
-    if isinstance(buffer, PartitionedReplayBuffer):
-        settings |= {"labels": set(buffer.labels), "capacities": buffer.capacities}
-        settings |= buffer._settings._asdict()
-        del settings["gamma"]  # a buffer that has none takes the model's
-    return settings
-
-
-def _outline(rule: Any) -> Any:
-    """A rule's name, or its code and the constants that it holds. A loaded function equals no other."""
-    if isinstance(rule, partial):
-        return _outline((rule.func, rule.args, tuple(rule.keywords.items())))
-    if isinstance(rule, FunctionType):
-        held = [cell.cell_contents for cell in rule.__closure__ or ()]
-        constants = tuple(each for each in held if not callable(each))  # a function may hold itself
-        return _outline(
-            (rule.__code__, rule.__defaults__, tuple((rule.__kwdefaults__ or {}).items()), constants)
-        )
-    if isinstance(rule, CodeType):
-        return rule.co_code, rule.co_names, _outline(rule.co_consts)
-    if isinstance(rule, tuple):
-        return tuple(map(_outline, rule))
-    # Any other object may have changed as it ran.
-    return rule if isinstance(rule, str | int | float) else type(rule).__name__

@@ -267,15 +267,25 @@ def test_odd_labels_keep_sb3s_csv_log_readable(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*n_steps")
-@pytest.mark.parametrize("settings", [{"gamma": 0.5}, {"n_steps": 2}])
-def test_a_models_setting_that_the_buffer_would_override_is_refused(settings):
+def test_a_models_n_steps_that_the_buffer_would_override_is_refused():
     class Own(PartitionedReplayBuffer):
         def sample(self, *args, **kwargs):
             return super().sample(*args, **kwargs)
 
     buffer = {"replay_buffer_class": Own, "replay_buffer_kwargs": {"gamma": 0.99}}
-    with pytest.raises(RuntimeError, match="the buffer's would count"):
-        DQN("MlpPolicy", "CartPole-v1", learning_starts=0, **buffer, **settings).learn(8)
+    with pytest.raises(RuntimeError, match="n_steps 1, but the model has 2"):
+        DQN("MlpPolicy", "CartPole-v1", learning_starts=0, **buffer, n_steps=2).learn(8)
+
+
+def test_the_models_gamma_counts_whenever_it_is_set():
+    model = build(DQN, "MountainCar-v0", rule="uniform", n_steps=2, gamma=0.5)
+    with pytest.warns(UserWarning, match="gamma=0.99 replaces gamma=0.5"):
+        model.learn(40)
+    for gamma in (0.25, 0.0):
+        model.gamma = gamma
+        model.train(1, 8)
+        batch = model.replay_buffer.draw(8)
+        assert (batch.rewards == -1 - gamma).all() and (batch.discounts == gamma**2).all()
 
 
 def test_a_loaded_buffer_of_other_actions_is_refused(tmp_path):

@@ -215,10 +215,12 @@ def test_settings_that_sb3_takes_and_other_letter_cases_work():
     assert (model.exploration_rate, model.loss) == (0.05, "mse")
 
 
-def test_a_buffer_with_another_gamma_is_refused(tmp_path):
-    build(DQN, replay_buffer_class=PartitionedReplayBuffer, gamma=0.5).save_replay_buffer(tmp_path / "buffer")
-    with pytest.raises(ValueError, match="gamma"):
-        build(DQN).load_replay_buffer(tmp_path / "buffer")
+def test_a_loaded_buffer_discounts_as_the_model_does(tmp_path):
+    saver = build(DQN, replay_buffer_class=PartitionedReplayBuffer, gamma=0.5).learn(20)
+    saver.save_replay_buffer(tmp_path / "buffer")
+    model = build(DQN, gamma=0.25)
+    model.load_replay_buffer(tmp_path / "buffer")
+    assert (model.learn(12).replay_buffer.draw(8).discounts == 0.25).all()
 
 
 class ForeignBuffer(ReplayBuffer):

@@ -1,0 +1,131 @@
+"""The one check that a buffer fits the model that trains from it, which SB3 itself never makes."""
+
+import sys
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from types import CodeType, FrameType, FunctionType
+from weakref import WeakKeyDictionary
+
+from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+# The model that each buffer last passed the check with, and its n_steps then.
+_checked: WeakKeyDictionary[ReplayBuffer, tuple[int, int]] = WeakKeyDictionary()
+
+
+def training_model() -> OffPolicyAlgorithm | None:
+    """The model whose ``train()`` is running in this thread. SB3 tells a buffer nothing of its model."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "train" and isinstance(
+            model := frame.f_locals.get("self"), OffPolicyAlgorithm
+        ):
+            return model
+        frame = frame.f_back
+    return None
+
+
+def check_fit(
+    buffer: ReplayBuffer, model: OffPolicyAlgorithm, replaces: ReplayBuffer | None = None, exact: bool = False
+) -> None:
+    """Raise a ``ValueError`` if the buffer would give the model other targets or spaces than its own.
+
+    :param replaces: the buffer that the model had, if this one was loaded in its place
+    :param exact: also demand every setting of ``replaces`` that a filled buffer cannot change
+    """
+    subject = "The buffer" if replaces is None else "The saved buffer"
+    for name, found, wanted in _comparisons(buffer, model, replaces, exact):
+        if found != wanted:
+            raise ValueError(
+                f"{subject} has {name} {found}, but the model has {wanted}. Give the buffer the model's in "
+                "replay_buffer_kwargs, or load it into a model with the settings that it was filled with."
+            )
+    if exact and _outline(getattr(buffer, "rule", None)) != _outline(getattr(replaces, "rule", None)):
+        raise ValueError(f"{subject} has another rule.")
+    own_class = model.replay_buffer_class if replaces is None else type(replaces)
+    if hasattr(own_class, "quotas") and not hasattr(buffer, "quotas"):
+        raise ValueError(
+            f"{subject} has the class {type(buffer).__name__}, which would drop the settings of the model's "
+            "own: route its rows in with model.replay_buffer.extend()."
+        )
+
+
+def follow_model(buffer: ReplayBuffer, model: OffPolicyAlgorithm) -> None:
+    """Before a draw: check the fit if it is a new one, and discount as the model now does."""
+    gamma = getattr(buffer, "gamma", None)
+    if _checked.get(buffer) != (id(model), model.n_steps):
+        try:
+            check_fit(buffer, model)
+        except ValueError as error:  # which the Zoo would count as a pruned trial, and hide
+            raise RuntimeError(str(error)) from None
+        _checked[buffer] = id(model), model.n_steps
+        if gamma == model.replay_buffer_kwargs.get("gamma") and gamma not in (None, model.gamma):
+            warnings.warn(
+                f"The model's gamma={model.gamma} replaces gamma={gamma} in replay_buffer_kwargs.",
+                stacklevel=2,
+            )
+    if gamma not in (None, model.gamma):
+        buffer.gamma = model.gamma  # type: ignore[attr-defined]
+
+
+def _comparisons(
+    buffer: ReplayBuffer, model: OffPolicyAlgorithm, replaces: ReplayBuffer | None, exact: bool
+) -> Iterator[tuple[str, object, object]]:
+    """Each thing that must agree: its name, the buffer's value and the model's."""
+    for name in ("observation_space", "action_space"):
+        yield name, _stored_form(getattr(buffer, name)), _stored_form(getattr(model, name))
+    length = getattr(model, "sequence_length", None)
+    yield "sequence_length", getattr(buffer, "sequence_length", None), length
+    if length is not None:
+        yield "burn_in", getattr(buffer, "burn_in", None), getattr(model, "burn_in", None)
+        yield "state_size", getattr(buffer, "state_size", None), getattr(model.policy, "state_size", None)
+    n_steps = getattr(buffer, "n_steps", 1)
+    if model.n_steps != 1:  # SB3 tells users to give n_steps to the buffer alone
+        yield "n_steps", n_steps, model.n_steps
+    if replaces is not None:
+        yield "n_steps", n_steps, getattr(replaces, "n_steps", 1)
+        yield "n_envs", buffer.n_envs, replaces.n_envs
+        if exact:
+            found = _fixed_settings(buffer)
+            yield from ((name, found.get(name), value) for name, value in _fixed_settings(replaces).items())
+
+
+def _stored_form(space: spaces.Space) -> str:
+    """Everything about a space but a Box's bounds."""
+    if isinstance(space, spaces.Dict):
+        return f"Dict({', '.join(f'{key!r}: {_stored_form(space[key])}' for key in sorted(space))})"
+    return f"Box({space.shape}, {space.dtype})" if isinstance(space, spaces.Box) else str(space)
+
+
+def _fixed_settings(buffer: ReplayBuffer) -> dict[str, object]:
+    """What a buffer cannot change once it is filled, starting with its class."""
+    settings: dict[str, object] = {
+        "the class": type(buffer).__name__,
+        "buffer_size": buffer.buffer_size * buffer.n_envs,
+        "handle_timeout_termination": buffer.handle_timeout_termination,
+    }
+    if hasattr(buffer, "quotas"):
+        settings |= {"labels": set(buffer.labels), "capacities": buffer.capacities}  # type: ignore[attr-defined]
+        settings |= buffer._settings._asdict()  # type: ignore[attr-defined]
+        del settings["gamma"]
+    return settings
+
+
+def _outline(rule: object) -> object:
+    """A rule's name, or its code and the constants that it holds. A loaded function equals no other."""
+    if isinstance(rule, partial):
+        return _outline((rule.func, rule.args, tuple(rule.keywords.items())))
+    if isinstance(rule, FunctionType):
+        held = [cell.cell_contents for cell in rule.__closure__ or ()]
+        constants = tuple(each for each in held if not callable(each))  # a function may hold itself
+        return _outline(
+            (rule.__code__, rule.__defaults__, tuple((rule.__kwdefaults__ or {}).items()), constants)
+        )
+    if isinstance(rule, CodeType):
+        return rule.co_code, rule.co_names, _outline(rule.co_consts)
+    if isinstance(rule, tuple):
+        return tuple(map(_outline, rule))
+    # Any other object may have changed as it ran.
+    return rule if isinstance(rule, str | int | float) else type(rule).__name__
