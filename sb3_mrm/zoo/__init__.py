@@ -1,11 +1,11 @@
 """The bridge to the RL Zoo: the only part of sb3_mrm that touches ``rl_zoo3``."""
 
 import sys
-from typing import Any
 
 import sb3_mrm
 from sb3_mrm.extras import require
 from sb3_mrm.zoo.passwords import hide_password
+from sb3_mrm.zoo.patches import patch
 
 ALGORITHM_CLASSES = {"mrm_dqn": "DQN", "qmix_dqn": "QMixDQN", "recurrent_ddqn": "RecurrentDDQN"}
 
@@ -23,9 +23,8 @@ def register() -> None:
     for arguments in (sys.argv, sys.orig_argv):
         arguments[:] = map(hide_password, arguments)
 
-    exp_manager: Any = require("rl_zoo3.exp_manager", "zoo")
     # Scripts that never train import custom_envs, and so call this, while that module is still loading.
-    if hasattr(exp_manager, "ExperimentManager"):
+    if hasattr(require("rl_zoo3.exp_manager", "zoo"), "ExperimentManager"):
         from sb3_mrm.zoo.training import TrainingManager
 
-        exp_manager.ExperimentManager = TrainingManager
+        patch(ExperimentManager=TrainingManager)

@@ -1,31 +1,21 @@
 """Runs the Zoo's own ``train``, ``enjoy`` and ``record_video`` scripts."""
 
 import argparse
-import pickle
 import re
 import runpy
 import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
-from functools import partial
 from importlib import import_module
 from itertools import pairwise
-from pathlib import Path
-from pkgutil import resolve_name
-from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 from sb3_mrm.extras import require
-from sb3_mrm.files import reading, replacing, save_whole
-from sb3_mrm.zoo import ALGORITHM_CLASSES, register
+from sb3_mrm.zoo import register
 from sb3_mrm.zoo.errors import Place
+from sb3_mrm.zoo.patches import patch
 
 _STEP_FLAGS = ("-n", "--n-timesteps", "--eval-freq", "--save-freq")
-_SB3_WRITERS = {
-    "stable_baselines3.common.base_class.save_to_zip_file": "zip",
-    "stable_baselines3.common.off_policy_algorithm.save_to_pkl": "pkl",
-}
 # What the Zoo and SB3 say, the flag at fault, and the remedy.
 _PLAIN_MISTAKES = {
     r"folder was not found$": ("--folder", "Pass the --folder, --algo and --env that train logged with."),
@@ -73,12 +63,13 @@ def import_packages(names: Iterable[str], place: Place) -> None:
 
 def launch(script: str, arguments: list[str]) -> None:
     """Run ``rl_zoo3.<script>`` with these command-line arguments."""
-    zoo = require("rl_zoo3", "zoo")
     with ExitStack() as stack:
-        stack.enter_context(patch.object(sys, "argv", [f"sb3-mrm {script}", *arguments]))
+        stack.callback(setattr, sys, "argv", sys.argv)
+        sys.argv = [f"sb3-mrm {script}", *arguments]
         register()
-        stack.enter_context(patch("rl_zoo3.utils.StoreDict", _KeyValues))
+        stack.enter_context(patch(StoreDict=_KeyValues))
         from sb3_mrm.zoo.lookup import known_algo, known_env
+        from sb3_mrm.zoo.playback import playing
 
         parser = argparse.ArgumentParser("sb3-mrm", add_help=False, allow_abbrev=False)
         parser.add_argument("--algo", default="ppo")
@@ -91,14 +82,10 @@ def launch(script: str, arguments: list[str]) -> None:
 
         if script == "train":
             sys.argv += ["--gym-packages", *ours.gym_packages] if ours.gym_packages else []
-            for name, suffix in _SB3_WRITERS.items():  # the Zoo saves over its best model again and again
-                stack.enter_context(patch(name, partial(save_whole, resolve_name(name), suffix)))
-            stack.enter_context(patch("stable_baselines3.common.vec_env.VecNormalize.save", _pickle_whole))
         else:
             # The Zoo's default folder is not where it trains, and makes it download from a hub.
             sys.argv[1:1] = ["--folder", "logs"]
-            loader = SimpleNamespace(load=partial(_load_to_play, algo, zoo.ALGOS[algo]))
-            stack.enter_context(patch.dict(zoo.ALGOS, {algo: loader}))
+            stack.enter_context(playing(algo))
         if script == "record_video":
             require("moviepy", "render")
         try:
@@ -108,18 +95,6 @@ def launch(script: str, arguments: list[str]) -> None:
                 if re.search(pattern, str(error)):
                     raise Place(flag).error(f"{error}. {advice}") from error
             raise
-
-
-def _load_to_play(algo: str, algorithm: Any, path: str, **kwargs: Any) -> Any:
-    if algo in ALGORITHM_CLASSES:  # the Zoo spares the buffer only for algorithms that it knows
-        kwargs["buffer_size"] = 1
-    with reading(path):
-        return algorithm.load(path, **kwargs)
-
-
-def _pickle_whole(value: Any, path: str) -> None:
-    with replacing(Path(path)) as file:
-        pickle.dump(value, file)
 
 
 def _with_whole_numbers(arguments: list[str]) -> list[str]:

@@ -14,13 +14,15 @@ from gymnasium import spaces
 from rl_zoo3 import ALGOS
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_mrm.checks import find_function
-from sb3_mrm.rules import resolve_partitions
+from sb3_mrm.rules import Partitions, resolve_partitions
 from sb3_mrm.zoo import ALGORITHM_CLASSES, register_algorithms
 from sb3_mrm.zoo.blocks import NULLABLE, Block, parameters
 from sb3_mrm.zoo.errors import Place
@@ -29,6 +31,8 @@ from sb3_mrm.zoo.errors import Place
 EVALUATION_SEEDS = 2**31
 _SMALLEST_CNN_IMAGE = 36
 _CLASS_ARGUMENTS = {"activation_fn", "features_extractor_class", "optimizer_class"}
+_LISTS_OF_CLASSES = {"env_wrapper", "vec_env_wrapper", "callback"}
+_READ_HERE = {"policy", "noise_type", "noise_std"}
 _OWN_LOSS = ("qrdqn", "tqc")
 
 
@@ -36,7 +40,7 @@ class BlockManager(ExperimentManager):
     """What ``train``, ``study`` and ``tune`` share, so that a setting means the same in each."""
 
     block: Block
-    partitions: Any = None  # the labels, quotas and capacities, if the buffer takes a rule
+    partitions: Partitions | None = None  # the labels, quotas and capacities, if the buffer takes a rule
 
     def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:
         try:
@@ -53,7 +57,12 @@ class BlockManager(ExperimentManager):
         values = {key: value for key, value in values.items() if value is not None or key not in NULLABLE}
         if "env_kwargs" in values and self._eval_env_kwargs_args is None:
             self.eval_env_kwargs = values["env_kwargs"]
-        return deepcopy(values), OrderedDict(sorted(values.items()))
+        for key in values.keys() & _LISTS_OF_CLASSES:
+            for entry in values[key] if isinstance(values[key], list) else [values[key]]:
+                for name in entry if isinstance(entry, dict) else [entry]:
+                    _named_class(name, self.block.place_of(key))
+        for_zoo = {key: value for key, value in values.items() if key not in _READ_HERE}
+        return deepcopy(for_zoo), OrderedDict(sorted(values.items()))
 
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
         env = super().create_envs(n_envs, eval_env, no_log)
@@ -65,20 +74,46 @@ class BlockManager(ExperimentManager):
         self, hyperparams: dict[str, Any], saved_hyperparams: dict[str, Any], env: VecEnv
     ) -> dict[str, Any]:
         # This is the Zoo's last step before the model, and the first that knows the spaces.
-        hyperparams = super()._preprocess_action_noise(hyperparams, saved_hyperparams, env)
-        policy = hyperparams.get("policy") or self._policy_for(env.observation_space)
-        if isinstance(policy, str):
-            aliases = ALGOS[self.algo].policy_aliases
-            policy = self.block.place_of("policy").choose(policy, aliases, "policy")
-            place, valid = self.block.place_of("policy_kwargs"), parameters(aliases[policy])
-            if typed := place.mapping(hyperparams.get("policy_kwargs")):
-                kind = f"argument of {policy}"
-                kwargs = {(place / key).choose(key, valid, kind): typed[key] for key in typed}
-                for key in kwargs.keys() & _CLASS_ARGUMENTS:
-                    kwargs[key] = _named_class(kwargs[key], place / key)
-                hyperparams["policy_kwargs"] = kwargs
+        hyperparams = super()._preprocess_action_noise(hyperparams | self._noise(env), saved_hyperparams, env)
+        policy = self._policy(env.observation_space)
+        place = self.block.place_of("policy_kwargs")
+        if kwargs := place.mapping(hyperparams.get("policy_kwargs")):
+            if isinstance(policy, str):  # a user's class may take more than its signature shows
+                valid, kind = parameters(ALGOS[self.algo].policy_aliases[policy]), f"argument of {policy}"
+                kwargs = {(place / key).choose(key, valid, kind): kwargs[key] for key in kwargs}
+            classes = {
+                key: _named_class(kwargs[key], place / key) for key in kwargs.keys() & _CLASS_ARGUMENTS
+            }
+            hyperparams["policy_kwargs"] = kwargs | classes
         self._check_buffer(env)
         return self.in_step_with_buffer(hyperparams | {"policy": policy})
+
+    def _noise(self, env: VecEnv) -> dict[str, Any]:
+        """The two noise settings, which the Zoo understands only together."""
+        values, place = self.block.values, self.block.place_of("noise_type")
+        if not values.get("noise_type", values.get("noise_std")):
+            return {}
+        if "action_noise" not in parameters(ALGOS[self.algo]) or not isinstance(env.action_space, spaces.Box):
+            raise place.error("noise needs continuous actions and an algorithm such as td3; remove it.")
+        if "noise_type" not in values or values.get("noise_std") is None:
+            raise place.error("give both noise_type and noise_std.")
+        kind = place.choose(values["noise_type"], ["normal", "ornstein-uhlenbeck"], "noise")
+        return {"noise_type": kind, "noise_std": values["noise_std"]}
+
+    def _policy(self, space: spaces.Space) -> str | type[BasePolicy]:
+        """The policy that the block names, or else the one that suits the observations."""
+        aliases, place = ALGOS[self.algo].policy_aliases, self.block.place_of("policy")
+        policy = self.block.values.get("policy")
+        if not policy:
+            kind = "MultiInput" if isinstance(space, spaces.Dict) else "Mlp"
+            if is_image_space(space) and min((space.shape or ())[1:]) >= _SMALLEST_CNN_IMAGE:
+                kind = "Cnn"
+            policy = next((alias for alias in aliases if alias.startswith(kind)), f"{kind}Policy")
+        if isinstance(policy, str) and "." not in policy.strip("."):
+            return place.choose(policy, aliases, "policy")
+        if BasePolicy not in getattr(cls := _named_class(policy, place), "__mro__", ()):
+            raise place.error(f"{policy!r} is not a policy class. Use one of: {', '.join(aliases)}.")
+        return cls
 
     def in_step_with_buffer(self, hyperparams: dict[str, Any]) -> dict[str, Any]:
         """Give the buffer the model's ``n_steps`` and ``gamma``, which stock algorithms do not."""
@@ -93,15 +128,6 @@ class BlockManager(ExperimentManager):
             if "n_steps" in hyperparams:  # moved, or SB3 warns that it is ignored
                 kwargs["n_steps"] = hyperparams.pop("n_steps")
         return hyperparams | {"replay_buffer_kwargs": kwargs}
-
-    def _policy_for(self, space: spaces.Space) -> str:
-        kind = "Mlp"
-        if isinstance(space, spaces.Dict):
-            kind = "MultiInput"
-        elif is_image_space(space) and min((space.shape or ())[1:]) >= _SMALLEST_CNN_IMAGE:
-            kind = "Cnn"
-        aliases = ALGOS[self.algo].policy_aliases
-        return next((alias for alias in aliases if alias.startswith(kind)), f"{kind}Policy")
 
     def _check_buffer(self, env: VecEnv) -> None:
         kwargs, place = self.block.buffer_kwargs, self.block.place_of("replay_buffer_kwargs")
@@ -147,7 +173,7 @@ class ModelBuilder(BlockManager):
         model.set_logger(Logger(None, []))
         return model
 
-    def evaluation_env(self, n_envs: int, **env_kwargs: Any) -> VecEnv:
+    def evaluation_env(self, n_envs: int, **env_kwargs: object) -> VecEnv:
         """Envs wrapped like the training envs, with rewards left as they are."""
         self.eval_env_kwargs = self.env_kwargs | env_kwargs
         return self.create_envs(n_envs, eval_env=True)
@@ -163,10 +189,10 @@ class ModelBuilder(BlockManager):
 
 
 def _named_class(value: Any, place: Place) -> Any:
-    """A class that a YAML mapping can only name, as in ``nn.Tanh`` or ``my_module.Extractor``."""
+    """A class that a YAML can only name, as in ``nn.Tanh`` or ``my_module.Extractor``."""
     if isinstance(value, str):
         value = re.sub(r"^th\.", "torch.", re.sub(r"^nn\.", "torch.nn.", value))
     try:
-        return find_function("the class", value)
+        return value if isinstance(value, BaseCallback) else find_function("the class", value)
     except ValueError as error:
         raise place.error(str(error)) from error

@@ -1,27 +1,28 @@
 """The experiment manager behind ``sb3-mrm train``: the Zoo's, with its traps closed."""
 
 import os
+import pickle
 import shutil
-from collections.abc import Callable
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from pprint import pprint
-from typing import Any
-from unittest.mock import patch
+from types import SimpleNamespace
+from typing import Any, cast
 
 from rl_zoo3 import ALGOS
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import CheckpointCallback
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
 
 import sb3_mrm
 from sb3_mrm.dqn.loop import epsilon_schedule
-from sb3_mrm.files import reading
-from sb3_mrm.zoo import resuming
+from sb3_mrm.files import reading, remove_partial_files
+from sb3_mrm.zoo import checkpoints, resuming
 from sb3_mrm.zoo.errors import Place
 from sb3_mrm.zoo.lookup import find_block
 from sb3_mrm.zoo.optimizing import OptimizingManager
+from sb3_mrm.zoo.patches import overriding
 
 
 class TrainingManager(OptimizingManager):
@@ -32,9 +33,14 @@ class TrainingManager(OptimizingManager):
     def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:
         if self.tensorboard_log and not self.optimize_hyperparameters and find_spec("tensorboard") is None:
             raise Place("--tensorboard-log").error("this needs TensorBoard. Run: pip install tensorboard")
+        for folder in Path(self.log_path).glob(f"{self.env_name}_*/**/"):  # no run saves there again
+            remove_partial_files(folder)
+        self._saved_as: dict[str, object] = {}
+        self.algorithm = checkpoints.saving_whole(ALGOS[self.algo], self._saved_as)
         is_new, built = not os.path.exists(self.save_path), None
         try:
-            built = super().setup_experiment()
+            with overriding(ALGOS, {self.algo: self.algorithm}):
+                built = super().setup_experiment()
             return built
         finally:
             # enjoy would take a failure's or a search's folder for the latest run.
@@ -64,36 +70,38 @@ class TrainingManager(OptimizingManager):
 
     def create_callbacks(self) -> None:
         super().create_callbacks()
-        for callback in self.callbacks:
-            if isinstance(callback, CheckpointCallback):
-                callback.save_replay_buffer |= self.save_replay_buffer
-                callback.save_vecnormalize = True
+        for index, one in enumerate(self.callbacks):
+            if isinstance(one, CheckpointCallback):
+                one.save_replay_buffer |= self.save_replay_buffer
+                one.save_vecnormalize = True
+                if type(one) is CheckpointCallback:
+                    settings = one.save_freq, one.save_path, one.name_prefix, one.save_replay_buffer
+                    self.callbacks[index] = checkpoints.SaveCheckpoints(*settings)
+            elif isinstance(one, EvalCallback) and one.best_model_save_path == self.save_path:
+                one.callback_on_new_best = checkpoints.SaveStatistics(1, self.params_path)
         logs_partitions = any(isinstance(one, sb3_mrm.PartitionStatsCallback) for one in self.callbacks)
         if self.block.is_partitioned and not logs_partitions:
             self.callbacks.append(sb3_mrm.PartitionStatsCallback())
 
     def learn(self, model: BaseAlgorithm) -> None:
-        def watched(learn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-            del model.learn  # a checkpoint would pickle it
+        def learn(*args: Any, **kwargs: Any) -> None:
             try:
-                learn(*args, **kwargs)
-            except KeyboardInterrupt:
+                model.learn(*args, **kwargs)
+            except KeyboardInterrupt:  # which the Zoo would swallow
                 self.interrupted = True
 
-        model.learn = partial(watched, model.learn)  # type: ignore[method-assign, assignment]
-        updates, warm_up = model._n_updates, None
-        if self.continue_training and hasattr(model, "replay_buffer"):
-            self.callbacks.append(warm_up := resuming.ShorterWarmUp(model))
-        super().learn(model)
-        if warm_up:
-            warm_up.restore()
+        updates = model._n_updates
+        super().learn(cast(BaseAlgorithm, SimpleNamespace(learn=learn, env=model.env, policy=model.policy)))
         if model._n_updates == updates and hasattr(model, "learning_starts") and not self.interrupted:
             print("Nothing was learned: the run ended before learning_starts. Raise -n, or lower that.")
 
     def save_trained_model(self, model: BaseAlgorithm) -> None:
-        if normalizer := model.get_vec_normalize_env():  # the Zoo saves it after a buffer that may not fit
-            normalizer.save(os.path.join(self.params_path, "vecnormalize.pkl"))
-        super().save_trained_model(model)
+        print(f"Saving to {self.save_path}")
+        checkpoints.save_statistics(model, Path(self.params_path, checkpoints.STATISTICS))
+        model.save(Path(self.save_path, f"{self.env_name}.zip"))
+        # The buffer comes last, so that a run is not lost for want of room for it.
+        if self.save_replay_buffer and isinstance(model, OffPolicyAlgorithm):
+            model.save_replay_buffer(Path(self.save_path, "replay_buffer.pkl"))
         if self.interrupted:
             print(f"The saved model has had {model.num_timesteps:,} of {self.n_timesteps:,} steps.")
             raise KeyboardInterrupt
@@ -101,23 +109,34 @@ class TrainingManager(OptimizingManager):
     def _load_pretrained_agent(self, hyperparams: dict[str, Any], env: VecEnv) -> BaseAlgorithm:
         if self.block.values.get("replay_buffer_class", "") is None:  # or the saved model's would stay
             hyperparams = {"replay_buffer_class": None, "replay_buffer_kwargs": {}} | hyperparams
-        # The block's own buffer is kept for now, to compare the saved one with.
-        with patch.object(ALGOS[self.algo], "load_replay_buffer", create=True), reading(self.trained_agent):
-            model: Any = super()._load_pretrained_agent(hyperparams, env)
+        kept = {key: value for key, value in hyperparams.items() if key not in ("policy", "policy_kwargs")}
+        kept |= {key: getattr(self, key) for key in ("seed", "tensorboard_log", "verbose", "device")}
+        with reading(self.trained_agent):
+            model: Any = self.algorithm.load(self.trained_agent, env, **kept)
         if hasattr(model, "replay_buffer"):
             place = self.block.place_of("replay_buffer_kwargs")
             resuming.load_buffer(model, Path(self.trained_agent), self.truncate_last_trajectory, place)
+            # The loaded steps count towards learning_starts, or a trained agent would act at random.
+            self._saved_as["learning_starts"] = model.learning_starts
+            model.learning_starts = max(model.learning_starts - model.replay_buffer.size() * model.n_envs, 0)
         restarts = "exploration_initial_eps" in map(str.lower, self.custom_hyperparams or ())
         if hasattr(model, "exploration_schedule") and model.num_timesteps and not restarts:
             model.exploration_schedule = epsilon_schedule(model, model.exploration_rate)
         return model
 
     def _maybe_normalize(self, env: VecEnv, eval_env: bool) -> VecEnv:
-        path = resuming.beside_checkpoint(Path(self.trained_agent), "vecnormalize")
-        if path is None:
+        if not self.continue_training:
             return super()._maybe_normalize(env, eval_env)
-        with reading(path):
-            normalized = VecNormalize.load(str(path), env)
+        statistics = checkpoints.read_statistics(Path(self.trained_agent), self.env_name)
+        if bool(statistics) != bool(self.normalize):
+            raise self.block.place_of("normalize").error(
+                f"{self.trained_agent} {'has' if statistics else 'lacks its'} VecNormalize statistics. "
+                "Keep the setting that it was trained with, or use another checkpoint."
+            )
+        if not statistics:
+            return env
+        normalized = pickle.loads(statistics)
+        normalized.set_venv(env)
         if eval_env:
             normalized.training = normalized.norm_reward = False
         return normalized

@@ -4,6 +4,7 @@ import gymnasium as gym
 import pytest
 import yaml
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.torch_layers import FlattenExtractor
 
 from sb3_mrm.zoo import register_algorithms
 from sb3_mrm.zoo.blocks import Block
@@ -109,6 +110,13 @@ def test_a_file_as_people_type_it_gives_the_clean_block(tmp_path, content):
         (PARTITIONED + "\n    alpha: 7", "line 8.*alpha must be"),
         ("  gamma:\xa00.9\n  tau: 1", "no-break spaces"),
         ("  policy: MlpPolcy", "'MlpPolicy'"),
+        ("  policy: MlpPolicy.", "line 6.*'MlpPolicy'"),
+        ("  policy: nowhere.Policy", "line 6.*cannot be imported"),
+        ("  policy: torch.nn.Tanh", "line 6.*not a policy class"),
+        ("  env_wrapper: [gymnasium.wrappers.: {}]", "line 6.*cannot be imported"),
+        ("  vec_env_wrapper: VecNormalize", "line 6.*cannot be imported"),
+        ("  callback: [rl_zoo3.callbacks.Nothing]", "line 6.*cannot be imported"),
+        ("  noise_type: normal\n  noise_std: 0.1", "line 6.*continuous actions"),
         ("  env_kwargs: &loop [*loop]", "contains itself"),
         ("  # caf\xe9".encode("cp1252") + b"\n", "UTF-8"),
     ],
@@ -157,6 +165,33 @@ def test_a_mapping_can_name_classes(tmp_path):
     typed = CLEAN.replace("[100]", "[100], activation_fn: nn.Tanh, optimizer_class: th.optim.SGD")
     policy = build(block_of(tmp_path, typed)).policy
     assert (policy.activation_fn.__name__, type(policy.optimizer).__name__) == ("Tanh", "SGD")
+
+
+def test_a_policy_and_its_extractor_can_both_be_named_by_path():
+    kwargs = {"features_extractor_class": f"{FlattenExtractor.__module__}.FlattenExtractor", "net_arch": [4]}
+    changes = {"policy": "stable_baselines3.dqn.MlpPolicy", "policy_kwargs": kwargs, "learning_starts": 0}
+    model = build(Block("dqn", "CartPole-v1"), buffer_size=100, **changes).learn(8)
+    assert (type(model.q_net.features_extractor), model._n_updates) == (FlattenExtractor, 2)
+
+
+@pytest.mark.parametrize("off", [None, "none", False])
+def test_noise_can_be_switched_off(off):
+    block = find_block("td3", "Pendulum-v1").override({"buffer_size": 100, "policy_kwargs": {}}, HERE)
+    assert build(block).action_noise is not None
+    assert build(block, noise_type=off).action_noise is None
+
+
+@pytest.mark.parametrize(
+    ("noise", "message"),
+    [
+        ({"noise_type": "normal"}, "give both"),
+        ({"noise_std": 0.1}, "give both"),
+        ({"noise_type": "norml", "noise_std": 0.1}, "Did you mean 'normal'"),
+    ],
+)
+def test_a_mistake_in_the_noise_is_named(noise, message):
+    with pytest.raises(SettingsError, match=message):
+        build(Block("td3", "Pendulum-v1"), **noise)
 
 
 def test_labels_keep_their_meaning_when_read_and_written(tmp_path):

@@ -5,13 +5,17 @@ import pickle
 import subprocess
 import sys
 
+import gymnasium as gym
 import numpy as np
+import optuna
 import pytest
-from stable_baselines3 import DQN
+from gymnasium.envs.registration import EnvSpec
+from stable_baselines3 import DQN, TD3
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_mrm import PartitionedReplayBuffer
 from sb3_mrm.zoo.lookup import OUR_YAMLS
+from sb3_mrm.zoo.search import open_journal
 from tests.test_files import fill_the_disk
 from tests.zoo.workspace import SCRIPT, ZOO_YAML
 
@@ -172,7 +176,8 @@ def test_optimize_searches_quotas_and_trial_0_can_be_trained(command, folder, mo
     assert saved_buffer(folder, 1).gamma == models[0].gamma
 
 
-def test_a_trial_is_the_run_that_its_id_and_seed_train(command, folder, monkeypatch):
+@pytest.mark.parametrize("normalize", ["false", "true"])
+def test_a_trial_is_the_run_that_its_id_and_seed_train(command, folder, monkeypatch, normalize):
     runs, learn = [], DQN.learn
 
     def noted(model, *args, **kwargs):
@@ -181,12 +186,34 @@ def test_a_trial_is_the_run_that_its_id_and_seed_train(command, folder, monkeypa
 
     monkeypatch.setattr(DQN, "learn", noted)
     rule = "replay_buffer_kwargs:dict(rule='bridge.ended', quotas={True: 1, False: 1})"
-    line = f'{TRAIN} -n 60 -params "{rule}" --storage search.log --study-name one'
+    line = f'{TRAIN} -n 60 -params "{rule}" normalize:{normalize} --storage search.log --study-name one'
     (folder / "search.log").write_text('{"op_code":0,"wor')  # as a kill leaves it
     command(f"{line} -optimize --n-trials 2 --no-optim-plots")
     (folder / "zoo.yml").write_text(ZOO_YAML.replace("bridge.fell", "bridge.ended"))
-    command(f"{TRAIN} -n 60 --storage search.log --study-name one --trial-id 1")
+    command(f"{TRAIN} -n 60 -params normalize:{normalize} --storage search.log --study-name one --trial-id 1")
     assert runs[0] != runs[1] == runs[2]
+
+
+def test_a_trial_and_its_id_agree_on_the_noise_and_on_hindsight(command, folder, monkeypatch):
+    runs = []
+
+    def learn(model, *_, **__):
+        buffer = model.replay_buffer
+        runs.append((model.action_noise, buffer.n_sampled_goal, buffer.goal_selection_strategy.name))
+
+    monkeypatch.setattr(TD3, "learn", learn)
+    entry_point = "stable_baselines3.common.envs:BitFlippingEnv"
+    monkeypatch.setitem(gym.registry, "Bits-v0", EnvSpec("Bits-v0", entry_point, kwargs={"continuous": True}))
+    block = "{noise_type: normal, noise_std: 0.1, replay_buffer_class: HerReplayBuffer, buffer_size: 100}"
+    (folder / "zoo.yml").write_text(f"Bits-v0: {block}")
+    study = optuna.create_study(
+        storage=open_journal(folder / "s.log"), study_name="one", direction="maximize"
+    )
+    study.enqueue_trial({"noise_type": None, "n_sampled_goal": 2, "goal_selection_strategy": "final"})
+    line = "train --algo td3 --env Bits-v0 -conf zoo.yml -n 10 --storage s.log --study-name one"
+    command(f"{line} -optimize --n-trials 1 --no-optim-plots")
+    command(f"{line} --trial-id 0")
+    assert runs == [(None, 2, "FINAL")] * 2
 
 
 def test_a_broken_rule_stops_a_search_instead_of_being_pruned(command):

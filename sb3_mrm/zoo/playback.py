@@ -1,0 +1,49 @@
+"""Makes the Zoo's ``enjoy`` and ``record_video`` play a model with the statistics that belong to it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
+from typing import Any
+
+from rl_zoo3.utils import ALGOS, get_model_path, get_saved_hyperparams
+
+from sb3_mrm.files import DamagedFileError, reading
+from sb3_mrm.zoo import ALGORITHM_CLASSES
+from sb3_mrm.zoo.checkpoints import STATISTICS, read_statistics
+from sb3_mrm.zoo.patches import overriding, patch
+
+
+@contextmanager
+def playing(algo: str) -> Iterator[None]:
+    """Run one of those scripts inside this."""
+    algorithm, agent = ALGOS[algo], Path()
+
+    def find_model(*args: Any) -> tuple[str, str, str]:
+        nonlocal agent
+        name, path, run_folder = get_model_path(*args)
+        agent = Path(path)
+        return name, path, run_folder
+
+    def find_settings(folder: str, **kwargs: Any) -> tuple[dict[str, Any], str | None]:
+        settings, statistics_folder = get_saved_hyperparams(folder, **kwargs)
+        if not settings.get("normalize"):
+            return settings, statistics_folder
+        if not (statistics := read_statistics(agent, Path(folder).name)):
+            raise DamagedFileError(f"{agent} lacks its VecNormalize statistics. Use another checkpoint.")
+        Path(scratch, STATISTICS).write_bytes(statistics)
+        return settings, scratch
+
+    def load(path: str, **kwargs: Any) -> object:
+        if algo in ALGORITHM_CLASSES:  # the Zoo spares the buffer only for algorithms that it knows
+            kwargs["buffer_size"] = 1
+        with reading(path):
+            return algorithm.load(path, **kwargs)
+
+    with (
+        TemporaryDirectory() as scratch,
+        patch(get_model_path=find_model, get_saved_hyperparams=find_settings),
+        overriding(ALGOS, {algo: SimpleNamespace(load=load)}),  # type: ignore[dict-item]
+    ):
+        yield

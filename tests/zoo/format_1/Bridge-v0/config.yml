@@ -1,0 +1,16 @@
+!!python/object/apply:collections.OrderedDict
+- - - batch_size
+    - 8
+  - - buffer_size
+    - 200
+  - - learning_starts
+    - 50
+  - - n_timesteps
+    - 120
+  - - normalize
+    - true
+  - - policy_kwargs
+    - net_arch:
+      - 4
+  - - replay_buffer_class
+    - get_class_by_name('sb3_mrm.PartitionedReplayBuffer')
