@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import rl_zoo3
 from rl_zoo3 import exp_manager
@@ -16,7 +16,7 @@ MAX_ENVS = 4096
 _SHARED = {"n_steps", "gamma"}  # by the model and its buffer
 
 # Keys that the Zoo reads itself, with their types, and arguments that it alone may pass.
-_ZOO_KEYS: dict[str, Any] = {
+_ZOO_KEYS: dict[str, object] = {
     **dict.fromkeys(["n_timesteps", "n_envs"], int),
     **dict.fromkeys(["normalize", "env_wrapper", "vec_env_wrapper", "env_kwargs", "monitor_kwargs"]),
     **dict.fromkeys(["callback", "noise_type"]),
@@ -54,8 +54,8 @@ class Block:
         return next(named, Place(f"{self.algo} on {self.env}"))
 
     @property
-    def buffer_class(self) -> Any:
-        return self.evaluated("replay_buffer_class")
+    def buffer_class(self) -> type | None:
+        return cast(type | None, self.evaluated("replay_buffer_class"))
 
     @property
     def buffer_kwargs(self) -> dict[str, Any]:
@@ -70,7 +70,7 @@ class Block:
     def is_prioritized(self) -> bool:
         return sb3_mrm.PrioritizedReplayBuffer in getattr(self.buffer_class, "__mro__", ())
 
-    def override(self, changes: Any, place: Place) -> "Block":
+    def override(self, changes: object, place: Place) -> "Block":
         """A block with ``changes`` checked and laid over this one, each key replacing the old value."""
         new, places = _checked(changes, setting_types(self.algo), place, f"setting of {self.algo}")
         if isinstance(name := new.get("replay_buffer_class"), str | bool):
@@ -101,7 +101,7 @@ class Block:
             )
         return block
 
-    def with_buffer_kwargs(self, **changes: Any) -> "Block":
+    def with_buffer_kwargs(self, **changes: object) -> "Block":
         """A block whose buffer takes ``changes`` beside its other arguments."""
         old = self.values.get("replay_buffer_kwargs") or {}
         new = f"dict({old}, **{changes!r})" if isinstance(old, str) else old | changes
@@ -124,7 +124,7 @@ class Block:
                 raise (place / key).error(f"{kwargs[key]} differs from the model's {new[key]}; keep one.")
             self.values[key] = kwargs[key]
 
-    def evaluated(self, key: str) -> Any:
+    def evaluated(self, key: str) -> object:
         """The value of a key whose strings the Zoo evaluates as Python."""
         value = self.values.get(key)
         try:
@@ -133,9 +133,9 @@ class Block:
             raise self.place_of(key).error(f"cannot evaluate {value!r}: {error}.") from error
 
 
-def parameters(cls: type | None, without: Iterable[str] = ()) -> dict[str, Any]:
+def parameters(cls: type | None, without: Iterable[str] = ()) -> dict[str, object]:
     """The annotation of each argument of a class, following ``**kwargs`` to its base classes."""
-    found: dict[str, Any] = {}
+    found: dict[str, object] = {}
     for base in getattr(cls, "__mro__", ())[:-1]:
         if "__init__" in vars(base):
             _, *own = inspect.signature(vars(base)["__init__"]).parameters.values()
@@ -146,7 +146,7 @@ def parameters(cls: type | None, without: Iterable[str] = ()) -> dict[str, Any]:
     return {name: annotation for name, annotation in found.items() if name not in without}
 
 
-def setting_types(algo: str) -> dict[str, Any]:
+def setting_types(algo: str) -> dict[str, object]:
     return parameters(rl_zoo3.ALGOS[algo], without=_SET_BY_ZOO) | _ZOO_KEYS
 
 
@@ -161,7 +161,7 @@ def _class_expression(name: str, place: Place) -> str:
 
 
 def _checked(
-    entries: Any, types: dict[str, Any], place: Place, kind: str
+    entries: object, types: dict[str, object], place: Place, kind: str
 ) -> tuple[dict[str, Any], dict[str, Place]]:
     values, places = {}, {}
     for typed, value in place.mapping(entries).items():
@@ -175,7 +175,7 @@ def _checked(
     return values, places
 
 
-def _as_declared(value: Any, annotation: Any, place: Place) -> Any:
+def _as_declared(value: object, annotation: object, place: Place) -> object:
     """Turn ``1e5`` into the integer that an argument wants, and refuse text where it wants a number."""
     types = set(get_args(annotation) or [annotation])
     if types == {bool} and value not in (True, False):

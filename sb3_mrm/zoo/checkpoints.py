@@ -23,9 +23,9 @@ def saving_whole(algorithm: type[BaseAlgorithm], saved_as: Mapping[str, object])
     """A subclass whose zip appears complete, with its statistics inside and the values of ``saved_as``."""
 
     class SavingWhole(algorithm):  # type: ignore[valid-type, misc]
-        def save(self, path: PathOrFile, *args: Any, **kwargs: Any) -> None:
+        def save(self, path: PathOrFile, *args: object, **kwargs: object) -> None:
             content = io.BytesIO()
-            with overriding(vars(self), saved_as):
+            with overriding(self.__dict__, saved_as):
                 super().save(content, *args, **kwargs)
             if normalizer := self.get_vec_normalize_env():
                 with ZipFile(content, "a") as archive:

@@ -12,7 +12,7 @@ class SettingsError(ValueError):
     """A file or an argument cannot be used. The message says where, why and what to do."""
 
 
-def folded(name: Any) -> str:
+def folded(name: object) -> str:
     """A name without what typing adds to it: letter case, spaces and an editor's curly quotes."""
     return normalize("NFKC", str(name)).strip().strip("\u2018\u2019\u201c\u201d").casefold()
 
@@ -32,7 +32,7 @@ class Place:
     lines: dict[tuple[str, ...], int] = field(default_factory=dict, repr=False)
     anchored: set[tuple[str, ...]] = field(default_factory=set, repr=False)
 
-    def __truediv__(self, key: Any) -> "Place":
+    def __truediv__(self, key: object) -> "Place":
         return Place(self.source, (*self.keys, str(key)), self.lines, self.anchored)
 
     def __str__(self) -> str:
@@ -43,18 +43,18 @@ class Place:
     def error(self, message: str) -> SettingsError:
         return SettingsError(f"{self}: {message}")
 
-    def choose(self, name: Any, valid: Iterable[str], kind: str, advice: str = "") -> str:
+    def choose(self, name: object, valid: Iterable[str], kind: str, advice: str = "") -> str:
         """The valid name that ``name`` is, in any letter case, or an error that gives the nearest."""
         valid = list(valid)
         if name in valid:
-            return name
+            return str(name)
         by_folded = {option.casefold(): option for option in valid}
         if folded(name) in by_folded:
             return by_folded[folded(name)]
         hint = suggestion(name, valid) or ("" if advice else f" Use one of: {', '.join(valid)}.")
         raise self.error(f"unknown {kind} {name!r}.{hint} {advice}".rstrip())
 
-    def mapping(self, value: Any) -> dict[Any, Any]:
+    def mapping(self, value: object) -> dict[Any, Any]:
         """``value`` as a mapping; an entry left empty is an empty one."""
         if value is not None and not isinstance(value, dict):
             raise self.error(f"expected entries of the form 'key: value', not {value!r:.60}.")

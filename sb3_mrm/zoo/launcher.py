@@ -35,7 +35,9 @@ _PLAIN_MISTAKES = {
 class _KeyValues(argparse.Action):
     """The Zoo's ``KEY:VALUE`` arguments. A value that is not Python, such as a bare name, is YAML."""
 
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+    def __call__(
+        self, parser: object, namespace: object, values: Any, option_string: str | None = None
+    ) -> None:
         from sb3_mrm.zoo.yaml_files import read_value
 
         found = {}

@@ -20,12 +20,12 @@ _ZOO_YAMLS = Path(rl_zoo3.__file__).parent / "hyperparams"
 _DQN_FAMILY = ("dqn", "mrm_dqn", "qmix_dqn")
 
 
-def known_algo(name: Any, place: Place) -> str:
+def known_algo(name: object, place: Place) -> str:
     register_algorithms()
     return place.choose(name, rl_zoo3.ALGOS, "algorithm")
 
 
-def known_env(name: Any, place: Place) -> str:
+def known_env(name: object, place: Place) -> str:
     advice = "For an env of your own, name the module that registers it with --gym-packages."
     return place.choose(name, gym.registry, "env", advice)
 

@@ -103,6 +103,8 @@ class OptimizingManager(BlockManager):
         zoo_params = {name: value for name, value in params.items() if not name.startswith("quota/")}
         settings = HYPERPARAMS_CONVERTER[_SEARCHED_LIKE.get(self.algo, self.algo)](zoo_params)
         if "policy_kwargs" in settings:
-            settings["policy_kwargs"] = (block.evaluated("policy_kwargs") or {}) | settings["policy_kwargs"]
+            settings["policy_kwargs"] = (
+                place.mapping(block.evaluated("policy_kwargs")) | settings["policy_kwargs"]
+            )
         block = block.override(settings, place)
         return block.with_buffer_kwargs(**in_buffer) if in_buffer else block

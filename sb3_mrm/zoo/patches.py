@@ -1,11 +1,9 @@
 """The few names that we replace inside other libraries, because the Zoo offers no hook for them."""
 
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
-from typing import TypeVar
-
-Value = TypeVar("Value")
+from typing import Any
 
 # Each name, and the modules that the Zoo takes it from.
 _PATCHED = {
@@ -32,7 +30,7 @@ def patch(**replacements: object) -> ExitStack:
 
 
 @contextmanager
-def overriding(table: MutableMapping[str, Value], entries: Mapping[str, Value]) -> Iterator[None]:
+def overriding(table: dict[str, Any], entries: Mapping[str, object]) -> Iterator[None]:
     """Change entries of a table, such as one of the Zoo's registries, for a while."""
     originals = {key: table[key] for key in entries}
     table.update(entries)

@@ -44,6 +44,6 @@ def playing(algo: str) -> Iterator[None]:
     with (
         TemporaryDirectory() as scratch,
         patch(get_model_path=find_model, get_saved_hyperparams=find_settings),
-        overriding(ALGOS, {algo: SimpleNamespace(load=load)}),  # type: ignore[dict-item]
+        overriding(ALGOS, {algo: SimpleNamespace(load=load)}),
     ):
         yield

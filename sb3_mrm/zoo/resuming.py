@@ -41,5 +41,5 @@ def load_buffer(model: OffPolicyAlgorithm, agent: Path, truncate_last_trajectory
         raise
     except ValueError as error:
         raise place.error(f"cannot load {path}. {str(error).rstrip('.')}. {_ADVICE}") from error
-    if isinstance(wanted, PartitionedReplayBuffer):
+    if isinstance(wanted, PartitionedReplayBuffer) and isinstance(model.replay_buffer, type(wanted)):
         model.replay_buffer.set_quotas(wanted.quotas)

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import optuna
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
@@ -36,13 +36,13 @@ def suggest_quotas(
     return {label: float(f"{weight / total:.4g}") for label, weight in weights.items()}
 
 
-def quota_params(quotas: Mapping[Any, float], name: str = "quota") -> dict[str, float]:
+def quota_params(quotas: Mapping[Label, float], name: str = "quota") -> dict[str, float]:
     """The parameters, for ``study.enqueue_trial``, at which ``suggest_quotas`` gives these quotas."""
     scale = 2 / max(quotas.values())
     return {f"{name}/{label}": max(-math.expm1(-scale * share), _LOWEST) for label, share in quotas.items()}
 
 
-def label_text(label: Any) -> str:
+def label_text(label: object) -> str:
     """A label as text that Optuna can store and a buffer reads back: ``True`` is ``"true"``."""
     return json.dumps(label) if isinstance(label, int | float | None) else str(label)
 

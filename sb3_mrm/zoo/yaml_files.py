@@ -87,7 +87,7 @@ def read_yaml(path: Path) -> tuple[dict[Any, Any], Place]:
         raise place.error("values are nested too deeply, or an alias contains itself.") from error
 
 
-def read_value(text: str) -> Any:
+def read_value(text: str) -> object:
     """One value typed on the command line, as a file would give it; other text stays as it is."""
     try:
         return yaml.load(text, _Loader)
@@ -95,7 +95,7 @@ def read_value(text: str) -> Any:
         return text
 
 
-def as_yaml(value: Any) -> str:
+def as_yaml(value: object) -> str:
     """Text that ``read_yaml`` reads back as ``value``."""
     return yaml.dump(value, Dumper=_Dumper, allow_unicode=True, sort_keys=False)
 
