@@ -109,6 +109,8 @@ class TrainingManager(OptimizingManager):
     def _load_pretrained_agent(self, hyperparams: dict[str, Any], env: VecEnv) -> BaseAlgorithm:
         if self.block.values.get("replay_buffer_class", "") is None:  # or the saved model's would stay
             hyperparams = {"replay_buffer_class": None, "replay_buffer_kwargs": {}} | hyperparams
+        if not self.block.values.get("noise_type", True):
+            hyperparams = {"action_noise": None} | hyperparams
         kept = {key: value for key, value in hyperparams.items() if key not in ("policy", "policy_kwargs")}
         kept |= {key: getattr(self, key) for key in ("seed", "tensorboard_log", "verbose", "device")}
         with reading(self.trained_agent):

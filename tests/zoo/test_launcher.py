@@ -138,6 +138,14 @@ def test_resuming_goes_on_from_the_saved_epsilon_with_the_blocks_buffer(command,
     assert [type(model.replay_buffer) for model in models] == [ReplayBuffer, PartitionedReplayBuffer]
 
 
+def test_resuming_can_switch_the_noise_off(command):
+    train = "train --algo td3 --env Pendulum-v1 -n 1 -params buffer_size:10 'policy_kwargs:{net_arch: [4]}'"
+    command(train)
+    command(f"{train} noise_type:null -i logs/td3/Pendulum-v1_1/Pendulum-v1.zip")
+    models = [TD3.load(f"logs/td3/Pendulum-v1_{run}/Pendulum-v1.zip") for run in (1, 2)]
+    assert [model.action_noise is None for model in models] == [False, True]
+
+
 def test_resuming_heeds_the_algorithms_own_n_steps(command, folder):
     train = f"train --algo recurrent_ddqn {BRIDGE} -conf zoo.yml -n 20 --save-replay-buffer"
     command(train)
