@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
 
-from rl_zoo3.callbacks import SaveVecNormalizeCallback
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import CheckpointCallback
+from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback
 from stable_baselines3.common.save_util import open_path, save_to_pkl
 
 from sb3_mrm.files import PathOrFile, reading, save_whole
@@ -39,10 +38,11 @@ def saving_whole(algorithm: type[BaseAlgorithm], saved_as: Mapping[str, object])
     return SavingWhole
 
 
-def save_statistics(model: BaseAlgorithm, path: PathOrFile) -> None:
-    """Write the model's ``VecNormalize``, if it has one, where the stock Zoo and SB3's users look for it."""
+def save_model(model: BaseAlgorithm, path: PathOrFile, statistics_path: PathOrFile) -> None:
+    """Save a model, after a copy of its statistics in the place where the stock Zoo looks for them."""
     if normalizer := model.get_vec_normalize_env():
-        save_whole(save_to_pkl, "pkl", path, normalizer)
+        save_whole(save_to_pkl, "pkl", statistics_path, normalizer)
+    save_whole(model.save, "zip", path)  # the Zoo's ParallelTrainCallback replaces this method
 
 
 def read_statistics(agent: Path, env_name: str) -> bytes | None:
@@ -73,14 +73,17 @@ class SaveCheckpoints(CheckpointCallback):
             model: Any = self.model
             if self.save_replay_buffer and hasattr(model, "replay_buffer"):
                 model.save_replay_buffer(self._checkpoint_path("replay_buffer_", "pkl"))
-            save_statistics(model, self._checkpoint_path("vecnormalize_", "pkl"))
-            model.save(self._checkpoint_path(extension="zip"))
+            save_model(model, self._checkpoint_path("", "zip"), self._checkpoint_path("vecnormalize_", "pkl"))
         return True
 
 
-class SaveStatistics(SaveVecNormalizeCallback):
-    """The Zoo's callback for a new best model, which would write over the old file in place."""
+class SaveBest(BaseCallback):
+    """Saves a new best model, which the Zoo would write over the old one in place."""
+
+    def __init__(self, run_folder: Path, env_name: str) -> None:
+        super().__init__()
+        self._paths = run_folder / "best_model.zip", run_folder / env_name / STATISTICS
 
     def _on_step(self) -> bool:
-        save_statistics(self.model, Path(self.save_path, STATISTICS))
+        save_model(self.model, *self._paths)
         return True

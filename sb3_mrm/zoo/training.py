@@ -78,7 +78,8 @@ class TrainingManager(OptimizingManager):
                     settings = one.save_freq, one.save_path, one.name_prefix, one.save_replay_buffer
                     self.callbacks[index] = checkpoints.SaveCheckpoints(*settings)
             elif isinstance(one, EvalCallback) and one.best_model_save_path == self.save_path:
-                one.callback_on_new_best = checkpoints.SaveStatistics(1, self.params_path)
+                one.best_model_save_path = None
+                one.callback_on_new_best = checkpoints.SaveBest(Path(self.save_path), self.env_name)
         logs_partitions = any(isinstance(one, sb3_mrm.PartitionStatsCallback) for one in self.callbacks)
         if self.block.is_partitioned and not logs_partitions:
             self.callbacks.append(sb3_mrm.PartitionStatsCallback())
@@ -97,8 +98,8 @@ class TrainingManager(OptimizingManager):
 
     def save_trained_model(self, model: BaseAlgorithm) -> None:
         print(f"Saving to {self.save_path}")
-        checkpoints.save_statistics(model, Path(self.params_path, checkpoints.STATISTICS))
-        model.save(Path(self.save_path, f"{self.env_name}.zip"))
+        statistics_path = Path(self.params_path, checkpoints.STATISTICS)
+        checkpoints.save_model(model, Path(self.save_path, f"{self.env_name}.zip"), statistics_path)
         # The buffer comes last, so that a run is not lost for want of room for it.
         if self.save_replay_buffer and isinstance(model, OffPolicyAlgorithm):
             model.save_replay_buffer(Path(self.save_path, "replay_buffer.pkl"))

@@ -63,7 +63,7 @@ def test_whichever_write_fails_each_model_left_is_whole(command, steps_seen, mon
         patched.setattr(os, "fsync", sync_while_there_is_room)
         assert "No space left" in command(f"{TRAIN} -n 20 --save-freq 8 --eval-freq 12", 1)
     models = list(RUN.glob("*.zip"))
-    assert len(models) == sum(writes > at for at in (2, 3, 7, 9))
+    assert len(models) == sum(writes > at for at in (2, 4, 7, 9))
     for path in models:
         steps = DQN.load(path).num_timesteps
         assert steps_seen(f"{TRAIN} -n 1 -i {path}") == steps
