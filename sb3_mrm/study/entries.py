@@ -12,11 +12,11 @@ from sb3_mrm.zoo.errors import Place
 ARM_KEYS = ("algo", "env", "conf", "seeds")
 TASK_KEYS = (
     *ARM_KEYS,
-    *("hyperparams", "arms", "steps", "episodes"),
+    *("gym_packages", "hyperparams", "arms", "steps", "episodes"),
     *("eval_episodes", "eval_every", "curve_episodes", "eval_starts", "eval_max_steps"),
     *("success_return", "threshold", "window", "references", "score_range"),
 )
-KEYS = (*TASK_KEYS, "envs", "name", "gym_packages", "first_seed", "metric", "baseline", "rivals", "gif")
+KEYS = (*TASK_KEYS, "envs", "name", "first_seed", "metric", "baseline", "rivals", "gif")
 _BUDGETS = {"steps", "episodes"}
 
 

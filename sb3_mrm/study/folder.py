@@ -16,7 +16,7 @@ from sb3_mrm.study.plan import Arm, Plan
 from sb3_mrm.zoo.errors import Place
 
 FORMAT = 2
-OUTPUTS = ("report.html", "runs.csv", "curves.png", "agent.gif")
+OUTPUTS = ("report.html", "runs.csv", "curves.png", "across-envs.png", "agent.gif")
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

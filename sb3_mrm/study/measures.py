@@ -78,6 +78,11 @@ def curve_grid(plan: Plan) -> np.ndarray:
     return np.unique(np.linspace(0, plan.protocol.budget, CURVE_POINTS + 1).round())
 
 
+def learning_curve_key(plan: Plan) -> str:
+    """Which of a run's curves is its learning curve, as ``auc`` takes it."""
+    return "greedy" if plan.protocol.eval_every else "return"
+
+
 def curves(record: Record, plan: Plan, arm: Arm) -> dict[str, np.ndarray]:
     """A run's curves on the grid. Each holds its value from one episode's end to the next."""
     episodes, grid = record["episodes"], curve_grid(plan)

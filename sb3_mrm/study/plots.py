@@ -13,7 +13,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
-from sb3_mrm.study.measures import METRICS, curve_grid
+from sb3_mrm.study.across import Lead, Summary
+from sb3_mrm.study.bootstrap import Estimate
+from sb3_mrm.study.measures import METRICS, curve_grid, learning_curve_key
+from sb3_mrm.study.plan import Plan
 from sb3_mrm.study.results import ArmResults, Results
 from sb3_mrm.study.statistics import summarise
 
@@ -74,22 +77,53 @@ def learning_curves(results: Results) -> Figure | None:
     if not shown:
         return None
     figure, axes = panels(len(shown))
-    grid, legend = curve_grid(results.plan), {}
+    legend: dict[str, Any] = {}
     for key, ax in zip(shown, axes, strict=True):
-        for index, one in enumerate(results.arms):
-            if one.curves:
-                values, colour = np.array([run[key] for run in one.curves]), _colour(index)
-                low, lower, upper, high = np.nanpercentile(values, [0, 25, 75, 100], axis=0)
-                ax.fill_between(grid, low, high, color=colour, alpha=0.08, linewidth=0)
-                ax.fill_between(grid, lower, upper, color=colour, alpha=0.2, linewidth=0)
-                (legend[one.arm.name],) = ax.plot(grid, np.nanmean(values, axis=0), color=colour)
-        label, metric = CURVES[key]
-        for name, value, dashes in _references(results, metric):
-            legend[f"{name} (reference)"] = ax.axhline(value, color="0.3", linewidth=1, dashes=dashes)
-        smoothed = key in ("return", "length", "loss")
-        ax.set_ylabel(label + (f", last {results.plan.window} episodes" if smoothed else ""))
-        _budget_axis(ax, results)
-    figure.legend(legend.values(), legend.keys(), loc="outside upper center", ncols=min(len(legend), 4))
+        legend |= _curve(ax, results, key)
+    _add_legend(figure, legend)
+    return figure
+
+
+def curve_of_each_env(envs: list[Results]) -> Figure | None:
+    """A panel for each env, with the curve that ``auc`` measures."""
+    envs = [results for results in envs if any(one.curves for one in results.arms)]
+    if not envs:
+        return None
+    figure, axes = panels(len(envs), columns=3 if len(envs) > 4 else 2, height=2.7)
+    legend: dict[str, Any] = {}
+    for results, ax in zip(envs, axes, strict=True):
+        legend |= _curve(ax, results, learning_curve_key(results.plan))
+        ax.set_title(results.title)
+    _add_legend(figure, legend)
+    return figure
+
+
+def across_envs(
+    plan: Plan, summaries: dict[str, Summary], levels: np.ndarray, leads: dict[tuple[str, str], Lead]
+) -> Figure:
+    """The IQMs, the probabilities of improvement and the performance profiles, with their intervals."""
+    colours = {arm.name: _colour(position) for position, arm in enumerate(plan.arms)}
+    figure = Figure(figsize=(9.6, max(4.2, 1.6 + 0.3 * (len(summaries) + len(leads)))))
+    axes = figure.subplot_mosaic(
+        [["iqm", "profile"], ["improvement" if leads else "iqm", "profile"]],
+        width_ratios=[2, 3],
+        height_ratios=[len(summaries), len(leads) or 1],
+    )
+    _intervals(axes["iqm"], [(arm, one.iqm, colours[arm]) for arm, one in summaries.items()])
+    axes["iqm"].set_xlabel(f"IQM of the scaled {plan.metric}")
+    if leads:
+        rows = [(f"{arm} over {other}", one.improvement, colours[arm]) for (arm, other), one in leads.items()]
+        _intervals(axes["improvement"], rows)
+        axes["improvement"].axvline(0.5, color="0.3", linewidth=1, dashes=[5, 2])
+        axes["improvement"].set(xlabel="probability of improvement", xlim=(0, 1))
+    ax, lines = axes["profile"], []
+    for arm, (share, low, high) in ((arm, one.profile) for arm, one in summaries.items()):
+        ax.fill_between(levels, low, high, color=colours[arm], alpha=0.15, linewidth=0)
+        lines += ax.plot(levels, share, color=colours[arm])
+    ax.set(xlabel=f"scaled {plan.metric}", ylabel="share of the runs that score higher", ylim=(0, 1.02))
+    ax.margins(x=0)
+    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    ax.legend(lines, list(summaries))
     return figure
 
 
@@ -99,9 +133,9 @@ def scores(results: Results) -> Figure | None:
     if not (by_arm := results.scores(metric)):
         return None
     figure, (ax,) = panels(1, height=0.5 + 0.45 * len(by_arm))
-    order = [one.arm.name for one in results.arms]
+    positions = {one.arm.name: one.position for one in results.arms}
     for row, (name, values) in enumerate(by_arm.items()):
-        summary, colour = summarise(values), _colour(order.index(name))
+        summary, colour = summarise(values), _colour(positions[name])
         ax.plot(values, np.full(len(values), row - 0.15), "o", color=colour, alpha=0.45, markersize=4)
         ax.plot(summary.interval, [row + 0.12] * 2, color=colour, linewidth=5, solid_capstyle="butt")
         ax.plot(summary.iqm, row + 0.12, "|", color="black", markersize=11)
@@ -138,6 +172,37 @@ def score_against(settings: dict[str, list[Any]], values: list[Any], kinds: list
         ax.set(xlabel=name, ylabel=metric)
     figure.legend(handles=axes[0].lines, loc="outside upper center", ncols=len(marks))
     return figure
+
+
+def _curve(ax: Axes, results: Results, key: str) -> dict[str, Any]:
+    """Draw one of ``CURVES`` for each arm, and return the lines by name."""
+    grid, lines = curve_grid(results.plan), {}
+    for one in results.arms:
+        if one.curves:
+            values, colour = np.array([run[key] for run in one.curves]), _colour(one.position)
+            low, lower, upper, high = np.nanpercentile(values, [0, 25, 75, 100], axis=0)
+            ax.fill_between(grid, low, high, color=colour, alpha=0.08, linewidth=0)
+            ax.fill_between(grid, lower, upper, color=colour, alpha=0.2, linewidth=0)
+            (lines[one.arm.name],) = ax.plot(grid, np.nanmean(values, axis=0), color=colour)
+    label, metric = CURVES[key]
+    for name, value, dashes in _references(results, metric):
+        lines[f"{name} (reference)"] = ax.axhline(value, color="0.3", linewidth=1, dashes=dashes)
+    smoothed = key in ("return", "length", "loss")
+    ax.set_ylabel(label + (f", last {results.plan.window} episodes" if smoothed else ""))
+    _budget_axis(ax, results)
+    return lines
+
+
+def _add_legend(figure: Figure, lines: dict[str, Any]) -> None:
+    figure.legend(lines.values(), lines.keys(), loc="outside upper center", ncols=min(len(lines), 4))
+
+
+def _intervals(ax: Axes, rows: list[tuple[str, Estimate, Any]]) -> None:
+    for row, (_, (value, low, high), colour) in enumerate(rows):
+        ax.plot([low, high], [row, row], color=colour, linewidth=7, solid_capstyle="butt")
+        ax.plot(value, row, "|", color="black", markersize=11)
+    ax.set_yticks(range(len(rows)), [name for name, *_ in rows])
+    ax.set_ylim(len(rows) - 0.5, -0.5)
 
 
 def _batch_mix(ax: Axes, results: ArmResults, budget: int) -> None:

@@ -1,7 +1,7 @@
 """A study folder's finished runs, reduced to what the tables and plots show."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +18,7 @@ class ArmResults:
     """Lists with an entry for each finished run of one arm."""
 
     arm: Arm
+    position: int  # among the study's arms, which gives it one colour in every figure
     rows: list[dict[str, float]] = field(default_factory=list)
     curves: list[dict[str, np.ndarray]] = field(default_factory=list)
     partitions: list[dict[str, dict[str, Any]]] = field(default_factory=list)
@@ -57,11 +58,14 @@ class ArmResults:
 
 
 class Results:
-    """One task's runs. Reads a record at a time, so that memory does not grow with their length."""
+    """A plan's runs on one env. Reads a record at a time, so that memory does not grow with their length."""
 
-    def __init__(self, folder: StudyFolder, plan: Plan) -> None:
-        self.plan = plan
-        self.arms = [ArmResults(arm) for arm in plan.arms]
+    def __init__(self, folder: StudyFolder, plan: Plan, env: str) -> None:
+        self.title = plan.task or env
+        self.arms = [ArmResults(arm, position) for position, arm in enumerate(plan.arms) if arm.env == env]
+        names = [one.arm.name for one in self.arms]
+        baseline = plan.baseline if plan.baseline in names else names[0]
+        self.plan = replace(plan, arms=[one.arm for one in self.arms], baseline=baseline)
         self.versions: dict[str, set[str]] = defaultdict(set)
         self.failures: list[str] = []
         self.unfinished = 0
@@ -102,12 +106,18 @@ class Results:
             {key for one in self.arms for row in one.rows for key in row if key.startswith(OWN_PREFIX)}
         )
 
-    def scores(self, metric: str) -> dict[str, np.ndarray]:
+    def scores_by_seed(self, metric: str) -> dict[str, dict[int, float]]:
         """Each arm's values of a metric, leaving out the runs and arms for which it is not defined."""
-        every = {one.arm.name: np.array([row.get(metric, np.nan) for row in one.rows]) for one in self.arms}
-        return {
-            name: values[np.isfinite(values)] for name, values in every.items() if np.isfinite(values).any()
+        every = {
+            one.arm.name: {
+                int(row["seed"]): row[metric] for row in one.rows if np.isfinite(row.get(metric, np.nan))
+            }
+            for one in self.arms
         }
+        return {name: values for name, values in every.items() if values}
+
+    def scores(self, metric: str) -> dict[str, np.ndarray]:
+        return {name: np.array(list(values.values())) for name, values in self.scores_by_seed(metric).items()}
 
     @cached_property
     def score_range(self) -> tuple[float, float]:
@@ -143,6 +153,15 @@ class Results:
             results.draws.append(draws(record, self.plan))
         for library, version in record["versions"].items():
             self.versions[library].add(version)
+
+
+def read_results(folder: StudyFolder) -> list[Results]:
+    """One for each task. Arms that name another env are set apart, since their returns do not compare."""
+    return [
+        Results(folder, plan, env)
+        for plan in folder.read_plans()
+        for env in dict.fromkeys(arm.env for arm in plan.arms)
+    ]
 
 
 def _wrapped_env(arm: Arm) -> str:

@@ -31,12 +31,14 @@ class Comparison:
     """An arm against the baseline.
 
     :param difference: of the means
+    :param interval: the difference's 95% interval, by the test that decides ``outcome``
     :param p_better: of Welch's one-sided t-test that the arm is better
     :param improvement: the probability that a run of the arm beats a run of the baseline, ties half
     :param outcome: 1 if the arm is clearly better, -1 if clearly worse, else 0
     """
 
     difference: float
+    interval: tuple[float, float]
     p_better: float
     improvement: float
     outcome: int
@@ -57,31 +59,24 @@ def summarise(scores: np.ndarray) -> Summary:
     return Summary(len(scores), mean, scores.max(), scores.min(), sd, cv, float(iqm(scores)), interval)
 
 
-def compare(scores: Mapping[str, np.ndarray], baseline: str, sign: int = 1) -> dict[str, Comparison]:
-    """Test each other arm against the baseline.
+def compare(scores: Mapping[str, Mapping[int, float]], baseline: str, sign: int = 1) -> dict[str, Comparison]:
+    """Test each other arm against the baseline: in pairs if both have the same seeds, else as Welch does.
 
     A difference is clear when both arms have three runs or more, and the two-sided test holds at 5%
     after Holm's correction for the number of arms.
 
+    :param scores: each arm's, by seed
     :param sign: 1 where higher scores are better, -1 where lower ones are
     """
     if baseline not in scores:
         return {}
-    base = scores[baseline]
-    others = {name: values for name, values in scores.items() if name != baseline}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # SciPy warns of single or equal scores, and returns NaN
-        p_better = {
-            name: stats.ttest_ind(sign * values, sign * base, equal_var=False, alternative="greater").pvalue
-            for name, values in others.items()
-        }
+    others = {name: np.array([runs[seed] for seed in sorted(runs)]) for name, runs in scores.items()}
+    base = others.pop(baseline)
+    two_sided, intervals, p_better = {}, {}, {}
     for name, values in others.items():
-        if np.allclose(np.append(values, base), base[0], rtol=1e-12, atol=0):
-            p_better[name] = np.nan  # or rounding in the means of equal scores would pass for a difference
-    two_sided = {
-        name: 2 * min(p, 1 - p) if min(len(others[name]), len(base)) >= FEWEST_RUNS and np.isfinite(p) else 1
-        for name, p in p_better.items()
-    }
+        p, intervals[name] = _t_test(values, base, paired=scores[name].keys() == scores[baseline].keys())
+        two_sided[name] = p if min(len(values), len(base)) >= FEWEST_RUNS and np.isfinite(p) else 1
+        p_better[name], _ = _t_test(sign * values, sign * base, paired=False, alternative="greater")
     clear = set()
     for rank, name in enumerate(sorted(two_sided, key=two_sided.__getitem__)):
         if two_sided[name] * (len(others) - rank) >= LEVEL:
@@ -94,6 +89,23 @@ def compare(scores: Mapping[str, np.ndarray], baseline: str, sign: int = 1) -> d
         improvement = stats.mannwhitneyu(sign * values, sign * base, method="asymptotic").statistic
         outcome = int(np.sign(sign * difference)) if name in clear else 0
         comparisons[name] = Comparison(
-            difference, p_better[name], improvement / len(values) / len(base), outcome
+            difference, intervals[name], p_better[name], improvement / len(values) / len(base), outcome
         )
     return comparisons
+
+
+def _t_test(
+    values: np.ndarray, base: np.ndarray, paired: bool, alternative: str = "two-sided"
+) -> tuple[float, tuple[float, float]]:
+    """The p-value and the 95% interval of the difference, or NaN where there is nothing to test."""
+    # Rounding in the means of equal scores would pass for a difference.
+    left, right = (values, base) if paired else (np.append(values, base), base[0])
+    if min(len(values), len(base)) < 2 or np.allclose(left, right, rtol=1e-12, atol=0):
+        return np.nan, (np.nan, np.nan)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # SciPy warns of scores that do not vary
+        if paired:
+            test = stats.ttest_rel(values, base, alternative=alternative)
+        else:
+            test = stats.ttest_ind(values, base, equal_var=False, alternative=alternative)
+        return test.pvalue, tuple(test.confidence_interval(1 - LEVEL))

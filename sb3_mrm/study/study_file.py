@@ -60,7 +60,6 @@ def read_study(
         entries.values.setdefault("name", path.stem)
     elif envs:
         entries = entries.with_flags({"envs": envs})
-    import_gym_packages(entries.with_flags(flags))
 
     listed = entries.at("arms").mapping(entries.values.get("arms", BUFFER_ARMS))
     if not 0 < len(listed) <= limits.ARMS:
@@ -74,12 +73,13 @@ def read_study(
     gif = _filmed_arm(entries, list(listed), kept[-1])
     for task in read_tasks(entries, flags, envs, listed, folder):
         try:
+            packages = import_gym_packages(task.entries)
             arms = {name: _read_arm(task, task.layers(name, listed), flags, folder) for name in kept}
             _refuse_unused_flags(task, [arm for arm, _ in arms.values()], flags)
             if any(rule):
                 arm, block = arms["partitioned"]
                 arms["partitioned"] = arm, rule.applied_to(block)
-            planned.append(_plan_task(task, arms, list(listed), None if planned else gif, device))
+            planned.append(_plan_task(task, arms, list(listed), None if planned else gif, packages, device))
         except SettingsError as error:
             if not task.name:
                 raise
@@ -116,7 +116,12 @@ def _refuse_unused_flags(task: Task, arms: list[Entries], flags: dict[str, Any])
 
 
 def _plan_task(
-    task: Task, arms: dict[str, tuple[Entries, Block]], listed: list[str], gif: str | None, device: str
+    task: Task,
+    arms: dict[str, tuple[Entries, Block]],
+    listed: list[str],
+    gif: str | None,
+    packages: list[str],
+    device: str,
 ) -> PlannedTask:
     entries, score_range = task.entries, task.score_range()
     first_arm, (_, first_block) = next(iter(arms.items()))
@@ -128,7 +133,6 @@ def _plan_task(
         raise entries.at("metric").error(f"envs share a scale of returns; use one of: {', '.join(RETURNS)}.")
 
     runs, first_seed = {}, entries.count("first_seed", 0, limits.SEED, low=0)
-    packages = _gym_packages(entries)
     for name, (arm, block) in arms.items():
         seeds = list(range(first_seed, first_seed + arm.count("seeds", 5, limits.SEEDS)))
         run = Run(block, protocol, packages, device, film=name == gif)
@@ -149,14 +153,10 @@ def _plan_task(
 
 
 def import_gym_packages(entries: Entries) -> list[str]:
-    packages = _gym_packages(entries)
+    typed = entries.values.get("gym_packages") or []
+    packages = [str(name) for name in typed] if isinstance(typed, list) else [str(typed)]
     import_packages(packages, entries.at("gym_packages"))
     return packages
-
-
-def _gym_packages(entries: Entries) -> list[str]:
-    typed = entries.values.get("gym_packages") or []
-    return [str(name) for name in typed] if isinstance(typed, list) else [str(typed)]
 
 
 def base_block(entries: Entries) -> Block:

@@ -15,6 +15,7 @@ from sb3_mrm.study.statistics import FEWEST_RUNS, compare, summarise
 RESULTS = ("successes", "final_return", "final_success_rate", "auc")
 TRAINING = ("training_return", "training_success_rate", "loss", "seconds")
 THRESHOLD = ("reached_threshold", "steps_to_threshold", "episodes_to_threshold")
+FINDINGS = {1: "better", -1: "worse", 0: "no clear difference"}
 
 
 class Table(NamedTuple):
@@ -30,7 +31,11 @@ def figure(value: float | None) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def overview(results: Results, metrics: Iterable[str], title: str = "Mean ± SD over the runs") -> Table:
+def mean_and_sd(values: np.ndarray) -> str:
+    return figure(values.mean()) + (f" ± {figure(values.std(ddof=1))}" if len(values) > 1 else "")
+
+
+def overview(results: Results, metrics: Iterable[str], title: str) -> Table:
     """Each arm's mean and SD, and the references."""
     scores = {metric: by_arm for metric in metrics if (by_arm := results.scores(metric))}
 
@@ -39,7 +44,7 @@ def overview(results: Results, metrics: Iterable[str], title: str = "Mean ± SD 
             return "-"
         if metric == "reached_threshold":
             return f"{values.sum():.0f} of {len(values)}"
-        return figure(values.mean()) + (f" ± {figure(values.std(ddof=1))}" if len(values) > 1 else "")
+        return mean_and_sd(values)
 
     rows = [
         [one.arm.name, str(len(one.rows)), *(cell(metric, one.arm.name) for metric in scores)]
@@ -54,18 +59,22 @@ def overview(results: Results, metrics: Iterable[str], title: str = "Mean ± SD 
 def statistics(results: Results, metric: str) -> Table:
     meaning, sign = METRICS[metric]
     scores = results.scores(metric)
-    comparisons = compare(scores, results.plan.baseline, sign)
+    comparisons = compare(results.scores_by_seed(metric), results.plan.baseline, sign)
     rows = []
     for name, values in scores.items():
         one, against = summarise(values), comparisons.get(name)
         plain = map(figure, (one.mean, one.maximum, one.minimum, one.sd, one.cv, one.iqm))
-        interval = " to ".join(map(figure, one.interval)) if one.runs > 1 else "-"
-        tests = [figure(against.p_better), figure(against.improvement)] if against else ["", ""]
-        rows.append([name, str(one.runs), *plain, interval, *tests])
+        tests = [""] * 3
+        if against:
+            tests = [_span(against.interval), figure(against.p_better), figure(against.improvement)]
+        rows.append([name, str(one.runs), *plain, _span(one.interval), *tests])
     header = ["arm", "runs", "mean", "maximum", "minimum", "SD", "CV", "IQM", "95% interval of the IQM"]
-    return Table(
-        f"{meaning} ({metric})", [*header, "p, one-sided t-test", "probability of improvement"], rows
-    )
+    header += ["95% interval of the difference", "p, one-sided t-test", "probability of improvement"]
+    return Table(f"{meaning} ({metric})", header, rows)
+
+
+def _span(interval: tuple[float, float]) -> str:
+    return "-" if math.isnan(interval[0]) else " to ".join(map(figure, interval))
 
 
 def partitions(results: ArmResults) -> Table:
@@ -84,19 +93,18 @@ def partitions(results: ArmResults) -> Table:
 def verdict(results: Results) -> list[str]:
     """A sentence for each arm against the baseline, and for each pair of rivals."""
     plan, sentences = results.plan, []
-    scores = results.scores(plan.metric)
-    for baseline, names in [
-        (plan.baseline, list(scores)),
-        *((b, [a]) for a, bs in plan.rivals.items() for b in bs),
-    ]:
-        for name, comparison in compare(scores, baseline, METRICS[plan.metric][1]).items():
-            ours, theirs = scores[name], scores[baseline]
-            finding = {1: "better", -1: "worse", 0: "no clear difference"}[comparison.outcome]
+    scores, by_seed = results.scores(plan.metric), results.scores_by_seed(plan.metric)
+    pairs = [(name, plan.baseline) for name in scores]
+    pairs += [(name, rival) for name, rivals in plan.rivals.items() for rival in rivals]
+    against = {other: compare(by_seed, other, METRICS[plan.metric][1]) for other in {b for _, b in pairs}}
+    for name, other in dict.fromkeys(pairs):
+        if comparison := against[other].get(name):
+            ours, theirs = scores[name], scores[other]
             detail = f"{figure(ours.mean())} against {figure(theirs.mean())}"
             if min(len(ours), len(theirs)) < FEWEST_RUNS:
                 detail += f"; a test needs {FEWEST_RUNS} runs of each"
-            if name in names:
-                sentences.append(f"{name} against {baseline}: {finding} in {plan.metric} ({detail}).")
+            finding = FINDINGS[comparison.outcome]
+            sentences.append(f"{name} against {other}: {finding} in {plan.metric} ({detail}).")
     return sentences or [f"No verdict: it needs {plan.metric} from {plan.baseline} and from another arm."]
 
 
@@ -113,9 +121,9 @@ def as_csv(header: list[str], rows: Iterable[Iterable[Any]]) -> str:
     return text.getvalue()
 
 
-def runs_csv(tasks: list[Results]) -> str:
+def runs_csv(envs: list[Results]) -> str:
     rows = []
-    for results in tasks:
+    for results in envs:
         plan = results.plan
         for one in results.arms:
             for row in one.rows:

@@ -6,9 +6,11 @@ import pytest
 from stable_baselines3.common.logger import Logger
 
 from sb3_mrm import DQN, PartitionedReplayBuffer
+from sb3_mrm.extras import MissingExtraError, naming_extras
 from sb3_mrm.study.probes import MixDistance, ValueBias, optimal_values
 from sb3_mrm.study.study_file import read_study
 from sb3_mrm.zoo.lookup import OUR_YAMLS
+from sb3_mrm.zoo.yaml_files import read_yaml
 from tests.study.helpers import rows
 
 INSTALLED = sorted(path.stem for path in (OUR_YAMLS / "studies").glob("[!_]*.yml"))
@@ -66,7 +68,19 @@ def test_a_logged_figure_becomes_a_column_for_the_arms_that_have_it(command, fol
     assert float(probed["study/value_error"]) > 0
 
 
-@pytest.mark.parametrize("name", INSTALLED)
-def test_every_installed_study_builds(name):
-    (plan, runs), *_ = read_study(name, {}, ["mrm12"] if name.endswith("full") else None, "cpu")
-    assert len({run.fingerprint for run in runs.values()}) == len(plan.arms)
+def tasks_of(name):
+    return list(read_yaml(OUR_YAMLS / "studies" / f"{name}.yml")[0].get("envs", [None]))
+
+
+@pytest.mark.parametrize(("name", "task"), [(name, task) for name in INSTALLED for task in tasks_of(name)])
+def test_every_installed_study_builds(name, task):
+    arms = ["mrm12"] if name.endswith("full") else None
+    try:
+        with naming_extras():
+            ((plan, runs),) = read_study(name, {}, arms, "cpu", envs=task and [task])
+    except MissingExtraError as error:
+        if "[tasks]" not in str(error):
+            raise
+        pytest.skip("the dev extra has neither MiniGrid nor MuJoCo")
+    different = len({run.fingerprint for run in runs.values()})
+    assert different > 1 if task else different == len(plan.arms)  # a task may make two arms equal

@@ -1,5 +1,6 @@
 """Statistics and measures, against numbers worked out by hand."""
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -32,8 +33,14 @@ RECORD = {
 }
 
 
+def unpaired(**scores):
+    """Each run gets a seed that no other has."""
+    seeds = itertools.count()
+    return {name: {next(seeds): float(value) for value in values} for name, values in scores.items()}
+
+
 def outcomes(sign=1, **scores):
-    compared = compare({name: np.array(values, float) for name, values in scores.items()}, "base", sign)
+    compared = compare(unpaired(**scores), "base", sign)
     return {name: comparison.outcome for name, comparison in compared.items()}
 
 
@@ -46,9 +53,19 @@ def test_summary():
 
 def test_comparison():
     # Against a constant, Welch's test has 2 degrees of freedom, where P(T > t) = 1/2 - t / (2 sqrt(2 + t²)).
-    (comparison,) = compare({"base": np.ones(3), "arm": np.array([1.0, 2, 3])}, "base").values()
+    (comparison,) = compare(unpaired(base=[1, 1, 1], arm=[1, 2, 3]), "base").values()
     assert comparison.p_better == pytest.approx(0.5 - math.sqrt(3) / (2 * math.sqrt(5)))
     assert (comparison.improvement, comparison.outcome) == (pytest.approx(7.5 / 9), 0)
+
+
+def test_arms_with_the_same_seeds_are_paired():
+    # The differences are 9, 10 and 11, and t with 2 degrees of freedom passes 4.3027 in 2.5% of the cases.
+    scores = {"base": {0: 0, 1: 100, 2: 200}, "arm": {2: 211, 0: 9, 1: 110}}
+    comparison = compare(scores, "base")["arm"]
+    assert comparison.interval == pytest.approx(10 + np.array([-1, 1]) * 4.3027 / math.sqrt(3), abs=1e-3)
+    assert (comparison.outcome, comparison.p_better > 0.4) == (1, True)
+    assert outcomes(base=[0, 100, 200], arm=[9, 110, 211]) == {"arm": 0}
+    assert compare(scores | {"arm": scores["base"]}, "base")["arm"].outcome == 0
 
 
 def test_a_verdict_needs_three_runs_and_follows_the_metrics_direction():
