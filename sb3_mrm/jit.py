@@ -1,9 +1,10 @@
 """How the package's hot loops are compiled.
 
 Kernels check no bounds and allocate nothing. They see only arrays that this package made or
-validated.
+validated. To debug one, run it as plain Python with ``NUMBA_DISABLE_JIT=1``.
 """
 
+import ctypes
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,8 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 from numba.core import cgutils, types
 from numba.extending import intrinsic
+
+_AS_PYTHON = numba.config.DISABLE_JIT  # type: ignore[attr-defined]
 
 
 @cache
@@ -24,6 +28,9 @@ def _kernel_checksum() -> int:
 
 def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile a function that only other kernels call."""
+    if _AS_PYTHON:
+        function.py_func = function  # type: ignore[attr-defined]
+        return function
     # Reference counting costs more than the work itself in the smaller kernels. So does passing
     # tuples of arrays, unless the call is inlined.
     defaults: dict[str, Any] = {
@@ -40,8 +47,11 @@ def entry_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
     Looking the types up once saves over a microsecond per tuple of arrays in each call.
     """
+    if _AS_PYTHON:
+        return np.errstate(all="ignore")(lambda *arguments: function(*map(_with_attributes, arguments)))
     # Numba's cache misses edits to a callee in another file, so the cache's name covers all kernels.
     function.__qualname__ += f"_{_kernel_checksum():x}"
+    function.__qualname__ += "_checked" if numba.config.BOUNDSCHECK else ""  # type: ignore[attr-defined]
     dispatcher = kernel(function, no_cpython_wrapper=False, forceinline=False)
     with suppress(RuntimeError):  # No writable cache folder: compile in each process.
         dispatcher.enable_caching()
@@ -54,6 +64,24 @@ def entry_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
         return compiled(*arguments)
 
     return call
+
+
+class _Record(np.void):  # type: ignore[misc]
+    """A row of a structured array whose fields are attributes, as they are in a kernel."""
+
+    def __getattribute__(self, name: str) -> Any:
+        is_field = name in super().__getattribute__("dtype").names
+        return self[name] if is_field else super().__getattribute__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+
+def _with_attributes(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), map(_with_attributes, value))
+    is_structured = isinstance(value, np.ndarray) and value.dtype.names
+    return value.view((_Record, value.dtype)) if is_structured else value
 
 
 @intrinsic
@@ -87,3 +115,7 @@ def _copy_bytes(_typing_context: Any, target: Any, source: Any, count: Any) -> A
 byte_pointer: Any = _byte_pointer  # (address): can be indexed.
 pointer_to: Any = _pointer_to  # (array, index): can be indexed.
 copy_bytes: Any = _copy_bytes  # (target address, source address, count).
+if _AS_PYTHON:
+    byte_pointer = lambda address: ctypes.cast(int(address), ctypes.POINTER(ctypes.c_uint8))  # noqa: E731
+    pointer_to = lambda array, index: array.reshape(-1)[index:]  # noqa: E731
+    copy_bytes = lambda *arguments: ctypes.memmove(*map(int, arguments))  # noqa: E731
