@@ -1,19 +1,22 @@
 """Gathers chosen records into the batches that users get."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Generic, TypeVar
 
 import numpy as np
+import torch as th
 from stable_baselines3.common.vec_env import VecNormalize
+from typing_extensions import NamedTuple  # Unlike typing's in Python 3.10, it can be generic.
 
 from sb3_mrm.buffers.engine import Engine
-from sb3_mrm.buffers.records import BURNED_IN, TERMINATED, TRUNCATED, fold, unpack
+from sb3_mrm.buffers.records import BURNED_IN, TERMINATED, TRUNCATED, n_step_returns, unpack
 from sb3_mrm.buffers.sampling.sampler import Choice
 
+Array = TypeVar("Array", th.Tensor, np.ndarray)
 Convert = Callable[[np.ndarray], Any]
 
 
-class Batch(NamedTuple):
+class Batch(NamedTuple, Generic[Array]):
     """SB3's sample fields, shaped as SB3 shapes them, and three more.
 
     :param discounts: What to multiply the next value by, or ``None`` if the buffer has no ``gamma``.
@@ -22,18 +25,18 @@ class Batch(NamedTuple):
     :param partitions: Each row's position in ``buffer.labels``. Always a NumPy array.
     """
 
-    observations: Any
-    actions: Any
-    next_observations: Any
-    dones: Any
-    rewards: Any
-    discounts: Any
-    weights: Any
+    observations: Array | dict[str, Array]
+    actions: Array
+    next_observations: Array | dict[str, Array]
+    dones: Array
+    rewards: Array
+    discounts: Array | None
+    weights: Array
     handles: np.ndarray
     partitions: np.ndarray
 
 
-class SequenceBatch(NamedTuple):
+class SequenceBatch(NamedTuple, Generic[Array]):
     """``n`` sequences, time first. With B burn-in steps and L learning steps, T = B + L + n_steps - 1.
 
     :param observations: ``(T + 1, n, ...)``.
@@ -48,17 +51,17 @@ class SequenceBatch(NamedTuple):
     :param next_steps: ``(L, n)``: the step of ``observations[B:]`` to bootstrap from.
     """
 
-    observations: Any
-    actions: Any
-    step_rewards: Any
-    states: Any
-    burned_in: Any
-    rewards: Any
-    dones: Any
-    discounts: Any
-    mask: Any
-    next_steps: Any
-    weights: Any
+    observations: Array | dict[str, Array]
+    actions: Array
+    step_rewards: Array
+    states: Array
+    burned_in: Array
+    rewards: Array
+    dones: Array
+    discounts: Array
+    mask: Array
+    next_steps: Array
+    weights: Array
     handles: np.ndarray
     partitions: np.ndarray
 
@@ -82,13 +85,13 @@ def gather(
         observations = env.normalize_obs(observations)
         # Step by step, before summing, because normalising also clips.
         work.rewards[...] = env.normalize_reward(work.rewards)
-    folded = np.empty((3, layout.stride * rows, 1), np.float32)
+    returns = np.empty((3, layout.stride * rows, 1), np.float32)
     done_flags = TERMINATED if handle_timeouts else TERMINATED | TRUNCATED
-    fold(layout, work, 1.0 if gamma is None else gamma, done_flags, folded)
+    n_step_returns(layout, work, 1.0 if gamma is None else gamma, done_flags, returns)
 
     if layout.is_sequence:
         steps = np.arange(layout.stride)[:, None]
-        by_step = folded.reshape(3, layout.stride, rows)
+        by_step = returns.reshape(3, layout.stride, rows)
         return SequenceBatch(
             _convert_dict(observations, ..., convert) if engine.pool.is_dict else convert(observations),
             convert(actions.reshape(layout.action_count, rows, actions.shape[1])),
@@ -108,8 +111,8 @@ def gather(
         first, last = _convert_dict(observations, 0, convert), _convert_dict(observations, 1, convert)
     else:
         first, last = convert(observations[0]), convert(observations[1])
-    rewards, dones = convert(folded[0]), convert(folded[1])
-    discounts = None if gamma is None else convert(folded[2])
+    rewards, dones = convert(returns[0]), convert(returns[1])
+    discounts = None if gamma is None else convert(returns[2])
     fields = first, convert(actions), last, dones, rewards, discounts, convert(weights), handles, partitions
     return tuple.__new__(Batch, fields)  # Twice as quick as Batch(*fields).
 

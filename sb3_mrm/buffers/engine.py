@@ -1,26 +1,26 @@
 """The one replay engine: close a window, label it, queue it; split a batch by quota, draw it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
-from sb3_mrm.buffers.intake import Intake
 from sb3_mrm.buffers.queues import ADDED, STORED, QueueArrays, Queues, has_room, push
 from sb3_mrm.buffers.records import IDS, Layout, make_workspace
 from sb3_mrm.buffers.sampling.sampler import Choice, Sampler
-from sb3_mrm.buffers.storage.pool import Field, ObservationPool, PoolArrays, claim
+from sb3_mrm.buffers.storage.pool import Field, ObservationPool, PoolArrays, spare_ids
 from sb3_mrm.buffers.windows import WindowArrays, Windows, advance
 from sb3_mrm.checks import whole_number
 from sb3_mrm.jit import entry_kernel
-from sb3_mrm.rules import Labeller
+from sb3_mrm.rules import Arrivals, Labeller
 from sb3_mrm.rules.labeller import FunctionLabeller
 
 MAX_BATCH_ROWS = 2**24
+_DONE, _NEEDS_IDS, _NEEDS_SLOTS = range(3)
 
-# The arguments of ``add``, before ``states``.
-StepArguments = tuple[Any, Any, Any, Any, Any, Sequence[dict[str, Any]]]
+StepArguments = tuple[Any, ...]  # Those of ``add``.
+_Label = Callable[[Arrivals, np.ndarray], None]
 
 
 class Engine:
@@ -36,12 +36,9 @@ class Engine:
     ) -> None:
         self.layout, self.action, self.pool = layout, action, pool
         self.labeller, self.queues, self.sampler = labeller, queues, sampler
-        self._intake, self._windows = self._open_stream(n_envs)
+        self._windows = Windows(n_envs, layout, pool, action)
+        self._keeps_infos = layout.span > 1 and isinstance(labeller, FunctionLabeller)  # No other reads them.
         self._work, self._request = make_workspace(layout, 1), (1, 1)
-
-    def _open_stream(self, n_envs: int) -> tuple[Intake, Windows]:
-        intake = Intake(n_envs, self.pool.fields, self.action, self.layout.state_size)
-        return intake, Windows(n_envs, self.layout, self.pool, self.action)
 
     @property
     def added(self) -> int:
@@ -51,25 +48,36 @@ class Engine:
     def stored(self) -> int:
         return self.queues.arrays.totals.item(STORED)
 
-    def succeed(self, old: "Engine") -> None:
+    @property
+    def last_slots(self) -> np.ndarray:
+        """Those of the last batch that was chosen."""
+        return self._work.slots
+
+    def carry_on_from(self, old: "Engine") -> None:
         """Take over an engine's quotas and random stream, and count on from its serial numbers."""
         rings = old.queues.arrays.rings
         self.queues.arrays.rings["oldest"] = rings["oldest"] + rings["count"]
         self.queues.arrays.quotas[:] = old.queues.arrays.quotas
         self.sampler.arrays.random_state[:] = old.sampler.arrays.random_state
 
-    def add(self, step: StepArguments, states: Any) -> None:
-        self._windows.cut_step(self._intake.load(*step, states), step[-1])
-        self._store(self._windows, self.labeller)
+    def add(self, step: StepArguments) -> None:
+        self._add(self._windows, step, self.labeller.label)
 
     def close_windows(self) -> None:
         self._windows.cut_open()
-        self._store(self._windows, self.labeller)
+        self._store(self._windows, self.labeller.label)
 
-    def _store(self, windows: Windows, labeller: Labeller) -> None:
+    def _add(self, windows: Windows, step: StepArguments, label: _Label) -> None:
+        windows.reader.read(*step)
+        windows.cut_step()
+        self._store(windows, label)
+        if self._keeps_infos:
+            windows.recent_infos.append([dict(info or ()) for info in windows.reader.infos])
+
+    def _store(self, windows: Windows, label: _Label) -> None:
         if windows.count:
-            labeller.label(windows, windows.positions)
-        while not _commit(
+            label(windows, windows.positions)
+        while lack := _commit(
             windows.arrays,
             self.layout,
             self.pool.arrays,
@@ -77,9 +85,10 @@ class Engine:
             windows.positions,
             windows.count,
         ):
-            self.queues.make_room()
-        if self.layout.span > 1 and isinstance(self.labeller, FunctionLabeller):  # No other reads info.
-            windows.previous_infos = tuple(windows.infos)
+            if lack == _NEEDS_IDS:
+                self.pool.make_room(2 * len(windows.arrays.step_ids))
+            else:
+                self.queues.make_room()
 
     def add_all(self, n_envs: int, steps: Callable[[], Iterable[StepArguments]], rehearsal: "Engine") -> None:
         """Add another stream of steps, whole or not at all.
@@ -87,23 +96,28 @@ class Engine:
         ``rehearsal`` is a tiny engine with the same settings. The rule runs there, so that a failure
         midway stores nothing here.
         """
-        labeller = self.labeller.with_state(self.labeller.state())
-        tape = _LabelTape(labeller)
-        rehearsal._add_stream(n_envs, steps(), tape)
-        tape.rewind()
-        self._add_stream(n_envs, steps(), tape)
+        labeller, answers = self.labeller.with_state(self.labeller.state()), deque[int]()
+
+        def ask(arrivals: Arrivals, positions: np.ndarray) -> None:
+            labeller.label(arrivals, positions)
+            answers.extend(positions[: arrivals.count].tolist())
+
+        def repeat(arrivals: Arrivals, positions: np.ndarray) -> None:
+            positions[: arrivals.count] = [answers.popleft() for _ in range(arrivals.count)]
+
+        rehearsal._add_stream(n_envs, steps(), ask)
+        self._add_stream(n_envs, steps(), repeat)
         self.labeller = labeller
 
-    def _add_stream(self, n_envs: int, steps: Iterable[StepArguments], labeller: Labeller) -> None:
-        intake, windows = self._open_stream(n_envs)
+    def _add_stream(self, n_envs: int, steps: Iterable[StepArguments], label: _Label) -> None:
+        windows = Windows(n_envs, self.layout, self.pool, self.action)
         try:
             for step in steps:
-                windows.cut_step(intake.load(*step, None), step[-1])
-                self._store(windows, labeller)
+                self._add(windows, step, label)
             windows.cut_open()
-            self._store(windows, labeller)
+            self._store(windows, label)
         finally:
-            windows.let_go()
+            windows.release_ids()
 
     def choose(self, batch_size: int, batches: int) -> Choice:
         if (batch_size, batches) != self._request:
@@ -122,7 +136,6 @@ class Engine:
         return {
             "pool": self.pool.state(),
             "windows": self._windows.state(),
-            "previous_infos": cloudpickle.dumps(self._windows.previous_infos),
             "labeller": self.labeller.state(),
             "queues": self.queues.state(),
             "sampler": self.sampler.state(),
@@ -131,31 +144,11 @@ class Engine:
     def restore(self, state: dict[str, Any]) -> None:
         """Refill an empty engine."""
         self._windows.restore(state["windows"])
-        self._windows.previous_infos = cloudpickle.loads(state["previous_infos"])
         held_ids = np.concatenate([self.queues.restore(state["queues"]), self._windows.held_ids()])
         self.pool.restore(state["pool"], held_ids)
+        self._windows.acquire_ids()
         self.labeller = self.labeller.with_state(state["labeller"])
         self.sampler.restore(state["sampler"])
-
-
-class _LabelTape(Labeller):
-    """Records a labeller's answers and, once rewound, repeats them."""
-
-    def __init__(self, labeller: Labeller) -> None:
-        self._labeller = labeller
-        self._positions: list[int] = []
-        self._played: int | None = None
-
-    def rewind(self) -> None:
-        self._played = 0
-
-    def label(self, arrivals: Any, positions: np.ndarray) -> None:
-        if self._played is None:
-            self._labeller.label(arrivals, positions)
-            self._positions += positions[: arrivals.count].tolist()
-        else:
-            positions[: arrivals.count] = self._positions[self._played : self._played + arrivals.count]
-            self._played += arrivals.count
 
 
 @entry_kernel
@@ -166,15 +159,16 @@ def _commit(
     queues: QueueArrays,
     positions: np.ndarray,
     count: int,
-) -> bool:
+) -> int:
     """Apply the last cut. It is one call so that Ctrl-C cannot leave it half done."""
+    if spare_ids(pool) < 2 * len(windows.step_ids):
+        return _NEEDS_IDS
     if not has_room(queues, positions[:count]):
-        return False
-    claim(pool, windows.new_rows[0])
+        return _NEEDS_SLOTS
     for row in range(count):
         for column in range(layout.id_count):
             pool.references[windows.closed[row, IDS + column]] += 1
     queues.totals[ADDED] += advance(windows, pool)
     for row in range(count):
         push(queues, layout, pool, windows.closed[row], positions[row])
-    return True
+    return _DONE

@@ -14,6 +14,7 @@ from sb3_mrm.jit import copy_bytes, entry_kernel, kernel
 BIRTH, LENGTH, FLAGS, IDS = range(4)
 # CUT_SHORT: the buffer ended the window itself, in mid-episode.
 TERMINATED, TRUNCATED, CUT_SHORT, BURNED_IN = 1, 2, 4, 8
+ENV_SHIFT = 8  # The flags' higher bits tell the env.
 WORD = 4
 
 
@@ -42,20 +43,9 @@ def make_layout(
     rewards_at = IDS + kept + 1
     actions_at = rewards_at + burn_in + span
     state_at = actions_at + -(-kept * action_bytes // WORD)
-    return Layout(
-        *(
-            sequence_length is not None,
-            stride,
-            n_steps,
-            burn_in,
-            span,
-            kept + 1,
-            kept,
-            action_bytes,
-            state_size,
-        ),
-        *(rewards_at, actions_at, state_at, state_at + state_size),
-    )
+    steps = sequence_length is not None, stride, n_steps, burn_in, span
+    sizes = kept + 1, kept, action_bytes, state_size
+    return Layout(*steps, *sizes, rewards_at, actions_at, state_at, state_at + state_size)
 
 
 @kernel
@@ -109,17 +99,17 @@ def unpack(layout: Layout, records: np.ndarray, work: Workspace, actions: np.nda
 
 
 @entry_kernel
-def fold(layout: Layout, work: Workspace, gamma: float, done_flags: int, folded: np.ndarray) -> None:
+def n_step_returns(layout: Layout, work: Workspace, gamma: float, done_flags: int, out: np.ndarray) -> None:
     """Write each learning step's n-step return, done and discount as three columns; zeros on padding."""
     rows = len(work.slots)
     for step in range(layout.stride):
         for row in range(rows):
             remaining = work.lengths[row] - step
-            total, discount = 0.0, 1.0
+            total, discount = np.float64(0), 1.0
             for ahead in range(min(layout.n_steps, remaining)):
-                total += discount * work.rewards[np.uintp(layout.burn_in + step + ahead), row]
+                total += discount * np.float64(work.rewards[np.uintp(layout.burn_in + step + ahead), row])
                 discount *= gamma
             at = np.uintp(step * rows + row)
-            folded[0, at, 0] = total
-            folded[1, at, 0] = (0 < remaining <= layout.n_steps) & (work.flags[row] & done_flags != 0)
-            folded[2, at, 0] = discount if remaining > 0 else 0.0
+            out[0, at, 0] = total
+            out[1, at, 0] = (0 < remaining <= layout.n_steps) & (work.flags[row] & done_flags != 0)
+            out[2, at, 0] = discount if remaining > 0 else 0.0

@@ -1,37 +1,46 @@
 """The two public buffers: SB3's interface to the engine."""
 
 import copy
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable
 from functools import partial
+from threading import RLock
 from typing import Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_mrm.buffers import code_pickle
+from sb3_mrm.buffers import saving
 from sb3_mrm.buffers.batches import Batch, SequenceBatch, gather
 from sb3_mrm.buffers.engine import Engine
-from sb3_mrm.buffers.sampling.sampler import whole_partition
+from sb3_mrm.buffers.records import make_workspace
+from sb3_mrm.buffers.sampling.sampler import Choice, whole_partition
 from sb3_mrm.buffers.sb3.adapter import StockAdapter
+from sb3_mrm.buffers.sb3.arrays import SB3Arrays
 from sb3_mrm.buffers.sb3.fit import follow_model, training_model
 from sb3_mrm.buffers.sb3.rows import steps_of
 from sb3_mrm.buffers.settings import MAX_BUFFER_SIZE, MAX_ENVS, Settings
+from sb3_mrm.buffers.steps import Infos, Observations
+from sb3_mrm.callers import caller
 from sb3_mrm.checks import real_number, suggestion, whole_number
 from sb3_mrm.rules import Label, Rule, Shares, resolve_partitions
 from sb3_mrm.rules.labeller import plain_label
 from sb3_mrm.rules.partitions import ordered_shares
 
-FORMAT_VERSION = 1
+Samples = ReplayBufferSamples | DictReplayBufferSamples
+
 _SB3_ARGUMENTS = (
     *("buffer_size", "observation_space", "action_space", "device", "n_envs"),
     *("optimize_memory_usage", "handle_timeout_termination"),
 )
+_HOLDS_SEQUENCES = "This buffer holds sequences. Use draw_sequences(), or RecurrentDDQN."
 _CPU = th.device("cpu")
 
 
@@ -39,7 +48,7 @@ def _setting(name: str) -> Any:
     return property(lambda self: getattr(self._settings, name), doc="As given to the constructor.")
 
 
-class PartitionedReplayBuffer(ReplayBuffer):
+class PartitionedReplayBuffer(SB3Arrays):
     """Replay split into partitions, each with a quota of every batch.
 
     The positional arguments are those of SB3's ``ReplayBuffer``. Each observation is stored once,
@@ -115,6 +124,9 @@ class PartitionedReplayBuffer(ReplayBuffer):
         self._engine = self._new_engine(self.buffer_size * self.n_envs)
         self._engine.sampler.seed_from_numpy()
         self._adapter = StockAdapter()
+        self._engine_lock = RLock()
+        self._on_offer: tuple[np.ndarray, VecNormalize | None, Samples] | None = None
+        self._copies = Counter[int]()  # By the state of the random stream.
         self._own_attributes = vars(self).keys() - subclass_attributes | {"_own_attributes"}
 
     def _new_engine(self, capacity: int) -> Engine:
@@ -172,27 +184,36 @@ class PartitionedReplayBuffer(ReplayBuffer):
 
     def set_quotas(self, quotas: Shares) -> None:
         """Change the mix from the next batch on."""
-        self._engine.queues.arrays.quotas[:] = ordered_shares("quotas", quotas, self.labels)
+        with self._engine_lock:
+            self._engine.queues.arrays.quotas[:] = ordered_shares("quotas", quotas, self.labels)
 
     def add(
         self,
-        obs: Any,
-        next_obs: Any,
-        action: np.ndarray,
-        reward: np.ndarray,
-        done: np.ndarray,
-        infos: Sequence[dict[str, Any]],
-        states: np.ndarray | None = None,
+        obs: Observations,
+        next_obs: Observations,
+        action: ArrayLike,
+        reward: ArrayLike,
+        done: ArrayLike,
+        infos: Infos,
+        states: ArrayLike | None = None,
+        truncations: ArrayLike | None = None,
     ) -> None:
-        """Add one step of every env.
+        """Add one step of every env, from one of SB3's vector envs or one of Gymnasium's.
 
+        :param done: With Gymnasium's ``infos`` or with ``truncations``, the terminations alone.
         :param states: ``(n_envs, state_size)``: what a recurrent agent held before it saw ``obs``.
         """
-        self._engine.add((obs, next_obs, action, reward, done, infos), states)
+        with self._engine_lock:
+            self._engine.add((obs, next_obs, action, reward, done, infos, states, truncations))
 
-    def extend(self, buffer: ReplayBuffer) -> None:
-        """Route in the rows of one of SB3's buffers, oldest first. It may have another ``n_envs``."""
-        if not isinstance(getattr(buffer, "timeouts", None), np.ndarray):
+    def extend(self, buffer: ReplayBuffer | Iterable[Observations], *others: Iterable[object]) -> None:
+        """Route in the rows of one of SB3's buffers, oldest first. It may have another ``n_envs``.
+
+        SB3's form works too: for each argument of :meth:`add`, its values step by step.
+        """
+        if others:
+            return super().extend(buffer, *others)
+        if not isinstance(buffer, ReplayBuffer) or isinstance(buffer, PartitionedReplayBuffer):
             raise TypeError(
                 f"extend() takes SB3's ReplayBuffer or DictReplayBuffer, not a {type(buffer).__name__}."
             )
@@ -202,67 +223,110 @@ class PartitionedReplayBuffer(ReplayBuffer):
                 f"not {buffer.observation_space} and {buffer.action_space}."
             )
         try:
-            self._engine.add_all(buffer.n_envs, partial(steps_of, buffer), self._new_engine(capacity=1))
+            with self._engine_lock:
+                self._engine.add_all(buffer.n_envs, partial(steps_of, buffer), self._new_engine(capacity=1))
         except RuntimeError as error:
             raise RuntimeError(f"{error} Note that SB3's buffers keep no info for a rule to read.") from error
-
-    def close_windows(self) -> None:
-        """End the open n-step windows and sequences, as a time-out would. Call it on a manual reset."""
-        self._engine.close_windows()
 
     def reset(self) -> None:
         """Forget every transition and statistic. The quotas and the random stream carry on."""
         emptied = self._new_engine(self.buffer_size * self.n_envs)
-        emptied.succeed(self._engine)
-        self._engine = emptied
+        with self._engine_lock:
+            emptied.carry_on_from(self._engine)
+            self._engine = emptied
 
-    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Samples:  # type: ignore[override]
         """SB3's interface. Weights and priorities reach a stock algorithm's loss through the rewards."""
         model = training_model()
         if model is not None and model.replay_buffer is self:
             follow_model(self, model)
+        if getattr(self._get_samples, "__func__", None) is not _OWN_GET_SAMPLES:
+            return self._sample_through_override(batch_size, env, model is not None)
         batch = self.draw(batch_size, env)
-        rewards = batch.rewards
-        if self.weighted:
-            update = self.update_priorities if self.prioritized else None
-            rewards = self._adapter.track(batch, update, in_train=model is not None)
+        return self._as_samples(batch, self._tracked_rewards(batch, model is not None))
+
+    def _tracked_rewards(self, batch: Batch[th.Tensor], in_train: bool) -> th.Tensor:
+        if not self.weighted:
+            return batch.rewards
+        return self._adapter.track(batch, self.update_priorities if self.prioritized else None, in_train)
+
+    def _as_samples(self, batch: Batch[th.Tensor], rewards: th.Tensor) -> Samples:
         samples: Any = DictReplayBufferSamples if self._engine.pool.is_dict else ReplayBufferSamples
         return samples(*batch[:4], rewards, batch.discounts)
 
-    def draw(self, batch_size: int, env: VecNormalize | None = None, *, batches: int = 1) -> Batch:
+    def _sample_through_override(self, batch_size: int, env: VecNormalize | None, in_train: bool) -> Samples:
+        """SB3's indices name no env, so the batch that was drawn waits for the override to ask for it."""
+        with self._engine_lock:
+            batch = self.draw(batch_size, env)
+            rows = self._rows_of(self._engine.last_slots)
+            self._on_offer = rows.copy(), env, self._as_samples(batch, batch.rewards)
+            try:
+                samples = self._get_samples(rows, env=env)
+            finally:
+                was_taken, self._on_offer = self._on_offer is None, None
+        needs_its_envs = self.n_envs > 1 and (self.weighted or len(self.labels) > 1)
+        if not was_taken and (needs_its_envs or (self.n_steps > 1 and samples.discounts is None)):
+            raise RuntimeError(
+                "This _get_samples() picks each row's env itself or gives no discounts, which would undo the "
+                "quotas, priorities or n-step returns. Start from super()._get_samples(batch_inds, env), or "
+                "give the buffer rule='uniform' and no other setting."
+            )
+        if not self.weighted:
+            return samples
+        return samples._replace(
+            rewards=self._tracked_rewards(batch._replace(rewards=samples.rewards), in_train)
+        )
+
+    def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Samples:  # type: ignore[override]
+        with self._engine_lock:
+            if (offer := self._on_offer) and env is offer[1] and np.array_equal(batch_inds, offer[0]):
+                self._on_offer = None
+                return offer[2]
+            if self._settings.sequence_length is not None:
+                raise ValueError(_HOLDS_SEQUENCES)
+            work = make_workspace(self._engine.layout, len(batch_inds))
+            work.slots[:] = self._slots_in(np.asarray(batch_inds))
+            unused = work.slots  # For weights, handles and partitions, which SB3's samples lack.
+            batch = self._gather((self._engine.queues.arrays.records, work, unused, unused, unused), env)
+        return self._as_samples(batch, batch.rewards)
+
+    def draw(self, batch_size: int, env: VecNormalize | None = None, *, batches: int = 1) -> Batch[th.Tensor]:
         """A batch for a training loop of your own, with its weights, handles and partitions.
 
         :param env: Normalises the observations and rewards.
         :param batches: Join this many batches, each split by quota on its own.
         """
         if self._settings.sequence_length is not None:
-            raise ValueError("This buffer holds sequences. Use draw_sequences(), or RecurrentDDQN.")
-        return self._draw(batch_size, batches, env)
+            raise ValueError(_HOLDS_SEQUENCES)
+        with self._engine_lock:
+            return self._gather(self._engine.choose(batch_size, batches), env)
 
     def draw_sequences(
         self, batch_size: int, env: VecNormalize | None = None, *, batches: int = 1
-    ) -> SequenceBatch:
+    ) -> SequenceBatch[th.Tensor]:
         """As :meth:`draw`, for a buffer with a ``sequence_length``."""
         if self._settings.sequence_length is None:
             raise ValueError("This buffer holds transitions. Use draw(), or build it with sequence_length.")
-        return self._draw(batch_size, batches, env)
+        with self._engine_lock:
+            return self._gather(self._engine.choose(batch_size, batches), env)
 
-    def update_priorities(self, handles: Any, td_errors: Any) -> None:
-        """Set the priorities of drawn rows from arrays or tensors. Rows evicted since are skipped."""
-        if not self._settings.alpha:
-            raise ValueError(
-                "This buffer has no priorities. Give it alpha > 0, or use PrioritizedReplayBuffer."
-            )
-        self._engine.sampler.update(self._engine.queues.arrays, _to_array(handles), _to_array(td_errors))
+    def update_priorities(self, handles: ArrayLike | th.Tensor, td_errors: ArrayLike | th.Tensor) -> None:
+        """Set the priorities of drawn rows. Rows evicted since are skipped, and with ``alpha=0`` all are."""
+        if self._settings.alpha:
+            handles, td_errors = _to_array(handles), _to_array(td_errors)
+            with self._engine_lock:
+                self._engine.sampler.update(self._engine.queues.arrays, handles, td_errors)
 
-    def transitions(self, label: Label) -> Any:
-        """A partition's contents, oldest first and unnormalised, as a batch of NumPy arrays."""
-        choice = whole_partition(self._engine.queues, self._engine.layout, self._position(label))
-        return gather(self._engine, choice, None, self.gamma, self.handle_timeout_termination, np.asarray)
+    def transitions(self, label: Label) -> Batch[np.ndarray] | SequenceBatch[np.ndarray]:
+        """A partition's contents, oldest first and unnormalised."""
+        with self._engine_lock:
+            choice = whole_partition(self._engine.queues, self._engine.layout, self._position(label))
+            return gather(self._engine, choice, None, self.gamma, self.handle_timeout_termination, np.asarray)
 
     def priorities(self, label: Label) -> np.ndarray:
         """The priorities of :meth:`transitions`, before the exponent alpha."""
-        return self._engine.queues.leaves(self._position(label)) ** (1 / (self.alpha or 1))
+        with self._engine_lock:
+            return self._engine.queues.leaves(self._position(label)) ** (1 / (self.alpha or 1))
 
     def stats(self) -> dict[Label, dict[str, Any]]:
         """For each label: ``stored`` and ``capacity`` in steps; ``arrivals``; its ``quota``; the rows
@@ -270,8 +334,7 @@ class PartitionedReplayBuffer(ReplayBuffer):
         """
         return dict(zip(self.labels, self._engine.queues.stats(), strict=True))
 
-    def _draw(self, batch_size: int, batches: int, env: VecNormalize | None) -> Any:
-        choice = self._engine.choose(batch_size, batches)
+    def _gather(self, choice: Choice, env: VecNormalize | None) -> Any:
         to_tensor = th.from_numpy if self.device == _CPU else partial(th.as_tensor, device=self.device)
         return gather(
             self._engine, choice, env, self._settings.gamma, self.handle_timeout_termination, to_tensor
@@ -284,52 +347,52 @@ class PartitionedReplayBuffer(ReplayBuffer):
             )
         return self.labels.index(plain_label(label))
 
-    # SB3 counts in steps of all envs together, and reads these four.
-
-    def size(self) -> int:
-        return min(-(-self._engine.stored // self.n_envs), self.buffer_size)
-
-    @property
-    def full(self) -> bool:  # type: ignore[override]
-        return self.size() == self.buffer_size
-
-    @property
-    def pos(self) -> int:  # type: ignore[override]
-        return self._engine.added // self.n_envs % self.buffer_size
-
-    @property
-    def dones(self) -> Any:  # type: ignore[override]
-        return _EpisodeCutter(self)
-
     def __getstate__(self) -> dict[str, Any]:
+        with self._engine_lock:
+            return saving.pack(self._to_state(), self, self._engine_lock)
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        self._from_state(saving.unpack(saved, self))
+
+    def _to_state(self) -> dict[str, Any]:
         arguments = {name: getattr(self, name) for name in _SB3_ARGUMENTS} | self._settings._asdict()
         arguments.update(buffer_size=self.buffer_size * self.n_envs, device=str(self.device))
         partitions = {"rule": self.rule, "quotas": self.quotas, "capacities": self.capacities or "shared"}
         return {
-            "format_version": FORMAT_VERSION,
             "arguments": arguments,
-            "partitions": code_pickle.dumps(partitions, owner=self),
+            "partitions": saving.dumps(partitions, owner=self),
             "engine": self._engine.state(),
             "subclass_attributes": {k: v for k, v in vars(self).items() if k not in self._own_attributes},
         }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if state.get("format_version") != FORMAT_VERSION:
-            raise ValueError(
-                f"This buffer was saved in format {state.get('format_version')}, and this sb3-mrm reads "
-                f"format {FORMAT_VERSION}. Upgrade sb3-mrm."
-            )
-        partitions, global_random = code_pickle.loads(state["partitions"], owner=self), np.random.get_state()
+    def _from_state(self, state: dict[str, Any]) -> None:
+        partitions, global_random = saving.loads(state["partitions"], owner=self), np.random.get_state()
         PartitionedReplayBuffer.__init__(self, **state["arguments"], **partitions)
         np.random.set_state(global_random)  # Copying a buffer must not change a seeded run.
         try:
             self._engine.restore(state["engine"])
         except (ValueError, KeyError) as error:
-            raise ValueError(f"This saved buffer is damaged ({error}). Load another copy.") from error
+            raise saving.damaged(error) from error
         vars(self).update(state["subclass_attributes"])
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "PartitionedReplayBuffer":
+        callback = caller(object, "_on_rollout_end")
+        if any(kind.__name__ == "ParallelTrainCallback" for kind in type(callback).__mro__):
+            return self  # The Zoo copies to keep its threads apart, and would throw the priorities away.
+        twin = memo[id(self)] = object.__new__(type(self))
+        with self._engine_lock:
+            twin._from_state(copy.deepcopy(self._to_state(), memo))
+            # Copies made between the same two draws must not all repeat the next one.
+            stream = self._engine.sampler.arrays.random_state.item()
+            twin._engine.sampler.arrays.random_state[:] += self._copies[stream]
+            self._copies = Counter({stream: self._copies[stream] + 1})
+        return twin
 
     def __copy__(self) -> "PartitionedReplayBuffer":
         return copy.deepcopy(self)  # Two engines on one pool would overwrite each other's rows.
+
+
+_OWN_GET_SAMPLES = PartitionedReplayBuffer._get_samples
 
 
 class PrioritizedReplayBuffer(PartitionedReplayBuffer):
@@ -347,17 +410,7 @@ class PrioritizedReplayBuffer(PartitionedReplayBuffer):
         super().__init__(*args, rule="uniform", alpha=alpha, **kwargs)
 
 
-class _EpisodeCutter:
-    """With ``optimize_memory_usage``, a second ``learn()`` ends the episode by writing into ``dones``."""
-
-    def __init__(self, buffer: PartitionedReplayBuffer) -> None:
-        self._buffer = buffer
-
-    def __setitem__(self, _position: int, _done: bool) -> None:
-        self._buffer.close_windows()
-
-
-def _to_array(values: Any) -> np.ndarray:
+def _to_array(values: ArrayLike | th.Tensor) -> np.ndarray:
     if type(values) is np.ndarray:  # Far quicker to ask than whether it is a tensor.
         return values
     if isinstance(values, th.Tensor):

@@ -5,39 +5,23 @@ between leaves the buffer as it was.
 """
 
 import math
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_mrm.buffers.intake import LoadedStep, Step
-from sb3_mrm.buffers.records import (
-    BURNED_IN,
-    CUT_SHORT,
-    FLAGS,
-    IDS,
-    LENGTH,
-    TERMINATED,
-    TRUNCATED,
-    WORD,
-    Layout,
-)
-from sb3_mrm.buffers.storage.pool import (
-    EntryReader,
-    Field,
-    ObservationPool,
-    PoolArrays,
-    holds,
-    release,
-    spare_rows,
-    write_spare,
-)
+from sb3_mrm.buffers import records
+from sb3_mrm.buffers.records import CUT_SHORT, IDS, TERMINATED, TRUNCATED, WORD, Layout
+from sb3_mrm.buffers.steps import RESET_FOLLOWS, Step, StepReader
+from sb3_mrm.buffers.storage.base import STEP_IDS
+from sb3_mrm.buffers.storage.pool import Field, ObservationPool, PoolArrays, acquire, release
 from sb3_mrm.jit import copy_bytes, entry_kernel, kernel
 from sb3_mrm.rules.labeller import Transition, Unscale
 
-# Columns of a cursor, all counted in the env's own steps.
-NOW, OLDEST_OPEN, EPISODE_START = range(3)
-POOL_IS_FULL, REWARD_NOT_FINITE = -1, -2
+# Columns of a cursor. The first three count the env's own steps.
+NOW, OLDEST_OPEN, EPISODE_START, AWAITS_RESET = range(4)
+_REWARD_NOT_FINITE = -1
 
 _SUMMARY = np.dtype(
     [
@@ -61,8 +45,8 @@ class WindowArrays(NamedTuple):
     actions: np.ndarray
     states: np.ndarray
     # What the last cut would do.
+    step_ids: np.ndarray
     next_cursors: np.ndarray
-    new_rows: np.ndarray
     closed: np.ndarray
     summaries: np.ndarray
     end_ids: np.ndarray  # Each window's first observation, then its last.
@@ -75,43 +59,58 @@ class Windows:
         ring = (n_envs, layout.burn_in + layout.span + 1)
         most_closed = n_envs * (math.ceil(layout.span / layout.stride) + 1)
         self.arrays = WindowArrays(
-            np.zeros((n_envs, 3), np.int64),
+            np.zeros((n_envs, 4), np.int64),
             np.full((*ring, 2), -1, np.int32),
             np.zeros(ring, np.float32),
             np.zeros((*ring, action.size), np.uint8),
             np.zeros((*ring, layout.state_size), np.float32),
-            np.zeros((n_envs, 3), np.int64),
-            np.zeros(1, np.int64),
+            np.zeros(n_envs, STEP_IDS),
+            np.zeros((n_envs, 4), np.int64),
             np.zeros((most_closed, layout.words), np.int32),
             np.zeros(most_closed, _SUMMARY),
             np.zeros(2 * most_closed, np.int32),
         )
         self.positions = np.zeros(most_closed, np.int64)
-        self.count = 0
-        self.infos: Sequence[dict[str, Any]] = ()
-        self.previous_infos: Sequence[dict[str, Any]] = ()
+        self.count, self.span = 0, layout.span
+        self.reader = StepReader(n_envs, pool.fields, action, layout.state_size)
+        self.recent_infos: deque[Sequence[dict[str, Any]]] = deque(maxlen=layout.span - 1)
         self.outcomes = self.arrays.summaries
         self._layout, self._pool = layout, pool
-        self._reader: EntryReader | None = None
         first_action = action._replace(offset=layout.actions_at * WORD + layout.burn_in * action.size)
         self._first_actions = first_action.view(self.arrays.closed.view(np.uint8))
+        self.acquire_ids()
 
-    def cut_step(self, step: LoadedStep, infos: Sequence[dict[str, Any]]) -> None:
-        while (count := _cut_step(self.arrays, self._layout, self._pool.arrays, *step)) == POOL_IS_FULL:
-            self._pool.grow()
-        if count == REWARD_NOT_FINITE:
+    def acquire_ids(self) -> None:
+        """Take the ids that the next step's observations are written to."""
+        step_ids, now = self.arrays.step_ids, self.arrays.cursors[:, NOW]
+        self._pool.make_room(2 * len(now))
+        step_ids["previous"] = self.arrays.ids[np.arange(len(now)), (now - 1) % self.arrays.ids.shape[1], 1]
+        for name in ("obs", "next_obs"):
+            step_ids[name] = [acquire.py_func(self._pool.arrays) for _ in now]
+
+    def release_ids(self) -> None:
+        """The windows cannot be used afterwards."""
+        step_ids = self.arrays.step_ids
+        for row_id in (*self.held_ids(), *step_ids["obs"], *step_ids["next_obs"]):
+            release.py_func(self._pool.arrays, row_id)
+
+    def cut_step(self) -> None:
+        """Cut the windows that end with the reader's step."""
+        reader = self.reader
+        self._pool.storage.write(self.arrays.step_ids, reader.obs, reader.next_obs)
+        self.count = _cut_step(self.arrays, self._layout, reader.step)
+        if self.count == _REWARD_NOT_FINITE:
             raise ValueError(
-                f"Rewards must be finite, not {step[-1].rewards}. Check the env; nothing was stored."
+                f"Rewards must be finite, not {reader.step.rewards}. Check the env; nothing was stored."
             )
-        self.count, self.infos = count, infos
 
     def cut_open(self) -> None:
         """Cut every open window short, as a time-out would."""
-        self.count, self.infos = _cut_open(self.arrays, self._layout), ()
+        self.count = _cut_open(self.arrays, self._layout)
 
     def transitions(self, unscale: Unscale | None) -> list[Transition]:
         summaries, actions = self.arrays.summaries, self._first_actions
-        if unscale:
+        if unscale and not self.reader.is_from_gymnasium:
             actions = unscale(actions[: self.count])
         elif actions.ndim > 1:
             actions = actions[: self.count].copy()
@@ -119,15 +118,27 @@ class Windows:
         ends, transitions = self._pool.copies(self.arrays.end_ids, 2 * self.count), []
         for row in range(self.count):
             env, terminated, truncated, interrupted, reward, _ = summaries.item(row)
-            info = (self.previous_infos if interrupted else self.infos)[env]
+            info = (self.recent_infos[-1] if interrupted else self.reader.infos)[env]
             fields = ends[2 * row], action_of(row), reward, ends[2 * row + 1], terminated, truncated, info
             transitions.append(tuple.__new__(Transition, fields))  # Twice as quick as Transition(*fields).
         return transitions
 
+    def earlier_infos(self, row: int) -> list[dict[str, Any]]:
+        env, _, _, interrupted, _, length = self.arrays.summaries.item(row)
+        latest_first = list(reversed(self.recent_infos))
+        return [infos[env] for infos in latest_first[interrupted : interrupted + length - 1]]
+
     def features(self, entries: Sequence[np.ndarray]) -> np.ndarray:
-        if self._reader is None or self._reader.entries is not entries:
-            self._reader = EntryReader(self._pool, entries)
-        return self._reader.read(self.arrays.end_ids, self.count)
+        rows, pool = self.reader.obs, self._pool
+        if self._layout.span > 1 or self.count != len(rows):
+            rows = pool.read(self.arrays.end_ids[::2].copy(), self.count, 0, pool.row_bytes)
+        if not pool.is_dict:
+            return rows.view(pool.fields[0].dtype).take(entries[0], axis=1).astype(np.float64)
+        parts = [
+            rows[:, field.offset : field.offset + field.size].view(field.dtype)[:, chosen]
+            for field, chosen in zip(pool.fields, entries, strict=True)
+        ]
+        return np.concatenate(parts, axis=1, out=np.empty((self.count, sum(map(len, entries)))))
 
     def held_ids(self) -> np.ndarray:
         """The pool rows that the rings refer to, once per reference."""
@@ -135,17 +146,16 @@ class Windows:
         is_spare = np.arange(ids.shape[1]) == now[:, None] % ids.shape[1]
         return ids[~is_spare[:, :, None] & (ids >= 0)]
 
-    def let_go(self) -> None:
-        """Give back the rings' pool rows. The windows cannot be used afterwards."""
-        _release_all(self._pool.arrays, self.held_ids())
+    def state(self) -> dict[str, Any]:
+        arrays = {name: getattr(self.arrays, name) for name in _SAVED}
+        return arrays | {"recent_infos": list(self.recent_infos), "gymnasium": self.reader.is_from_gymnasium}
 
-    def state(self) -> dict[str, np.ndarray]:
-        return {name: getattr(self.arrays, name) for name in _SAVED}
-
-    def restore(self, state: dict[str, np.ndarray]) -> None:
+    def restore(self, state: dict[str, Any]) -> None:
         for name in _SAVED:
             getattr(self.arrays, name)[...] = state[name]
-        now, oldest_open, episode_start = self.arrays.cursors.T
+        self.recent_infos.extend(state["recent_infos"])
+        self.reader.is_from_gymnasium = state["gymnasium"]
+        now, oldest_open, episode_start, _ = self.arrays.cursors.T
         in_order = (episode_start >= 0) & (episode_start <= oldest_open) & (oldest_open <= now)
         is_written = np.arange(self.arrays.ids.shape[1]) < now[:, None]
         has_ids = (self.arrays.ids.min(axis=2) >= 0) | ~is_written
@@ -165,8 +175,8 @@ def _write_record(windows: WindowArrays, layout: Layout, env: int, end: int, fla
     record = windows.closed[row]
     for word in range(layout.words):
         record[word] = 0
-    record[LENGTH] = end - first
-    record[FLAGS] = flags | (BURNED_IN if burned_in else 0)
+    record[records.LENGTH] = end - first
+    record[records.FLAGS] = flags | (records.BURNED_IN if burned_in else 0) | env << records.ENV_SHIFT
     for column in range(layout.id_count):  # Padding repeats the nearest real observation.
         record[IDS + column] = first_id if column < layout.burn_in else last_id
     reward = 0.0
@@ -206,7 +216,6 @@ def _cut(windows: WindowArrays, layout: Layout, env: int, flags: int, count: int
 @kernel
 def _begin_cut(windows: WindowArrays) -> int:
     copy_bytes(windows.next_cursors.ctypes.data, windows.cursors.ctypes.data, windows.cursors.nbytes)
-    windows.new_rows[0] = 0
     return 0
 
 
@@ -219,27 +228,21 @@ def _cut_open(windows: WindowArrays, layout: Layout) -> int:
 
 
 @entry_kernel
-def _cut_step(
-    windows: WindowArrays, layout: Layout, pool: PoolArrays, obs: np.ndarray, next_obs: np.ndarray, step: Step
-) -> int:
-    n_envs, ring = windows.rewards.shape
-    if spare_rows(pool) < 2 * n_envs:
-        return POOL_IS_FULL
-    count = new_rows = np.int64(_begin_cut(windows))
-    for env in range(n_envs):
+def _cut_step(windows: WindowArrays, layout: Layout, step: Step) -> int:
+    count = np.int64(_begin_cut(windows))
+    for env, ids in enumerate(windows.step_ids):
         if not math.isfinite(step.rewards[env]):
-            return REWARD_NOT_FINITE
-        now, start = windows.cursors[env, NOW], env * pool.row_bytes
-        obs_id = windows.ids[env, (now - 1) % ring, 1]
-        if obs_id < 0 or not holds(pool, obs_id, obs[start:]):
-            # A new episode, or a reset that nobody announced: no window may span the jump.
+            return _REWARD_NOT_FINITE
+        cursor, ending = windows.next_cursors[env], step.endings[env] if step.dones[env] else 0
+        is_reset = cursor[AWAITS_RESET] and ids.repeats and step.rewards[env] == 0 and not ending
+        cursor[AWAITS_RESET] = ending & RESET_FOLLOWS
+        if is_reset:
+            continue
+        if not ids.repeats:  # A new episode, or a reset that nobody announced: no window may span the jump.
             count = _cut(windows, layout, env, np.int64(CUT_SHORT), count)
-            obs_id = write_spare(pool, new_rows, obs[start:])
-            new_rows += 1
-        place = now % ring
-        windows.ids[env, place, 0] = obs_id
-        windows.ids[env, place, 1] = write_spare(pool, new_rows, next_obs[start:])
-        new_rows += 1
+        place = cursor[NOW] % windows.ids.shape[1]
+        windows.ids[env, place, 0] = ids.previous if ids.repeats else ids.obs
+        windows.ids[env, place, 1] = ids.next_obs
         windows.rewards[env, place] = step.rewards[env]
         copy_bytes(
             windows.actions[env, place].ctypes.data, step.actions[env].ctypes.data, layout.action_bytes
@@ -247,32 +250,27 @@ def _cut_step(
         copy_bytes(
             windows.states[env, place].ctypes.data, step.states[env].ctypes.data, layout.state_size * WORD
         )
-        windows.next_cursors[env, NOW] += 1
-        flags = (TRUNCATED if step.timeouts[env] else TERMINATED) if step.dones[env] else 0
-        count = _cut(windows, layout, env, flags, count)
-    windows.new_rows[0] = new_rows
+        cursor[NOW] += 1
+        count = _cut(windows, layout, env, ending & ~RESET_FOLLOWS, count)
     return int(count)
 
 
 @kernel
 def advance(windows: WindowArrays, pool: PoolArrays) -> int:
     """Make the last cut count, once its records hold their rows. Returns the steps added."""
-    ring, added = windows.rewards.shape[1], 0
-    for env in range(len(windows.cursors)):
+    ring, added = windows.ids.shape[1], 0
+    for env, ids in enumerate(windows.step_ids):
         now = windows.cursors[env, NOW]
         if windows.next_cursors[env, NOW] > now:
             added += 1
-            for side in range(2):
-                pool.references[windows.ids[env, now % ring, side]] += 1
-            for side in range(2):
-                oldest_id = windows.ids[env, (now + 1) % ring, side]
+            # The ring takes over the reference to each id that it now holds.
+            if ids.repeats:
+                pool.references[ids.previous] += 1
+            else:
+                ids.obs = acquire(pool)
+            ids.previous, ids.next_obs = ids.next_obs, acquire(pool)
+            for oldest_id in windows.ids[env, (now + 1) % ring]:
                 if oldest_id >= 0:
                     release(pool, oldest_id)
     copy_bytes(windows.cursors.ctypes.data, windows.next_cursors.ctypes.data, windows.cursors.nbytes)
     return added
-
-
-@entry_kernel
-def _release_all(pool: PoolArrays, ids: np.ndarray) -> None:
-    for index in range(len(ids)):
-        release(pool, ids[index])

@@ -2,32 +2,56 @@
 
 import copy
 import json
+import math
 import re
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, Generic, Protocol
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.core import ActType, ObsType
+from typing_extensions import NamedTuple  # Unlike typing's in Python 3.10, it can be generic.
+
+from sb3_mrm.rules.env_view import ORIGINAL_LAST_OBS, EnvView
 
 Label = Hashable
 
 _JSON_SCALAR = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?|true|false|null")
+# Labels that by custom mean "nothing happened", and how many answers each counts as before it has any.
+_HEAD_STARTS: dict[Label, float] = {"other": math.inf, None: math.inf, False: 20}
 
 
-class Transition(NamedTuple):
-    """One step of one env, as the env saw it: before ``VecNormalize`` and SB3's scaling of Box actions.
+class Transition(NamedTuple, Generic[ObsType, ActType]):
+    """One step of one env, as the env saw it: before SB3 normalises, transposes or scales anything.
 
     An n-step window or a sequence appears as one transition: its first step's ``obs`` and ``action``,
-    the plain sum of its rewards, and the rest from its last step.
+    the plain sum of its rewards, and the rest from its last step. A rule that reads ``info`` is asked
+    again with each earlier step's, and the window gets the rarest of the answers.
     """
 
-    obs: Any
-    action: Any
+    obs: ObsType
+    action: ActType
     reward: float
-    next_obs: Any
+    next_obs: ObsType
     terminated: bool
     truncated: bool
     info: dict[str, Any]
+
+
+class _Window(Transition):
+    """Notes whether the rule has looked at ``info``."""
+
+    info_was_read = False
+
+    @property
+    def info(self) -> dict[str, Any]:
+        self.info_was_read = True
+        return super().info
+
+    def __iter__(self) -> Iterator[Any]:
+        self.info_was_read = True
+        return super().__iter__()
 
 
 Rule = Callable[[Transition], Label]
@@ -38,9 +62,13 @@ class Arrivals(Protocol):
     """The windows that one ``add`` closed. Each view of them is built only when asked for."""
 
     count: int
+    span: int  # The most steps in a window.
     outcomes: np.ndarray  # Its first rows have each window's ``reward``, ``length`` and ``terminated``.
 
     def transitions(self, unscale: Unscale | None) -> list[Transition]: ...
+
+    def earlier_infos(self, row: int) -> list[dict[str, Any]]:
+        """The infos of a window's steps before its last, latest first."""
 
     def features(self, entries: Sequence[np.ndarray]) -> np.ndarray:
         """A row of floats from each window's first observation: these entries of each flattened Dict key."""
@@ -92,23 +120,57 @@ class FunctionLabeller(Labeller):
             centre, reach = (high + low) / 2, (high - low) / 2
             self._unscale = lambda actions: centre + reach * actions
         self._position_of = {label: position for position, label in enumerate(labels)}
+        self._head_starts = [_HEAD_STARTS.get(label, 0) for label in labels]
+        self._env_view = EnvView()
+        self.answers = np.zeros(len(labels), np.int64)  # How often the rule gave each label for a window.
+
+    def state(self) -> dict[str, Any]:
+        return {"answers": self.answers}
+
+    def with_state(self, state: dict[str, Any]) -> Labeller:
+        return super().with_state(self.state() | state)  # Format 1 counted no answers.
 
     def label(self, arrivals: Arrivals, positions: np.ndarray) -> None:
-        for row, transition in enumerate(arrivals.transitions(self._unscale)):
-            try:
-                label = self._rule(transition)
-            # Never a ValueError: the Zoo would count it as a pruned trial and hide the fault.
-            except Exception as error:
-                given = f"{', '.join(Transition._fields)}, whose keys were {list(transition.info or ())}"
-                raise self._failure(f"raised {error!r}. Its one argument has the fields {given}") from error
-            try:
-                positions[row] = self._position_of[label]
-            except (KeyError, TypeError):
-                positions[row] = self._position_of_other_spelling(label)
+        self._env_view.follow_model()
+        transitions = arrivals.transitions(self._unscale)
+        for row, t in enumerate(transitions):
+            if t.terminated or t.truncated or self._env_view.transposed:
+                transitions[row] = self._as_the_env_saw(t)
+        if arrivals.span == 1:
+            for row, transition in enumerate(transitions):
+                positions[row] = self._ask(transition)
+            return
+        # Counted only once the rule can no longer fail.
+        all_answers = [self._ask_of_each_info(each, arrivals, row) for row, each in enumerate(transitions)]
+        for row, answers in enumerate(all_answers):
+            for position in answers:
+                self.answers[position] += 1
+            positions[row] = min(answers, key=lambda at: self.answers.item(at) + self._head_starts[at])
 
-    def _position_of_other_spelling(self, label: Any) -> int:
+    def _as_the_env_saw(self, t: Transition) -> Transition:
+        if ORIGINAL_LAST_OBS in (t.info or ()):
+            t = t._replace(next_obs=copy.deepcopy(t.info[ORIGINAL_LAST_OBS]))
+        in_env_layout = self._env_view.in_env_layout
+        return t._replace(obs=in_env_layout(t.obs), next_obs=in_env_layout(t.next_obs))
+
+    def _ask_of_each_info(self, transition: Transition, arrivals: Arrivals, row: int) -> list[int]:
+        window = tuple.__new__(_Window, transition)
+        answers = [self._ask(window)]
+        for info in arrivals.earlier_infos(row) if window.info_was_read else ():
+            # The rule may count on a key that goes with the last step's reward or observation.
+            with suppress(RuntimeError):
+                answers.append(self._ask(Transition(*transition[:4], False, False, info)))
+        return answers
+
+    def _ask(self, transition: Transition) -> int:
         try:
-            return self._position_of[plain_label(label)]
+            label = self._rule(transition)
+        # Never a ValueError: the Zoo would count it as a pruned trial and hide the fault.
+        except Exception as error:
+            given = f"{', '.join(Transition._fields)}, whose keys were {list(transition.info or ())}"
+            raise self._failure(f"raised {error!r}. Its one argument has the fields {given}") from error
+        try:
+            return self._position_of[label if label in self._position_of else plain_label(label)]
         except (KeyError, TypeError):
             raise self._failure(f"returned the unknown label {label!r}") from None
 

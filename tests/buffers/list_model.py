@@ -29,9 +29,9 @@ class Episode:
     next_start: int = 0
 
 
-def label_of(first_action, summed_reward, last_label, truncated, partitions):
+def label_of(first_action, summed_reward, step_label, truncated, partitions):
     """Depends on the first step, every step and the last step, so that a wrong window gets a wrong label."""
-    return (first_action + int(summed_reward) + last_label + truncated) % partitions
+    return (first_action + int(summed_reward) + step_label + truncated) % partitions
 
 
 class ListBuffer:
@@ -44,6 +44,7 @@ class ListBuffer:
         self.partitions = [[] for _ in self.quotas]
         self.episodes = [Episode() for _ in range(self.n_envs)]
         self.arrived = []
+        self.answers = [20] + [0] * len(self.quotas)  # The label 0 has a head start.
         self.added = 0
 
     def add(self, steps):
@@ -84,9 +85,14 @@ class ListBuffer:
 
     def _file(self, record, truncated):
         steps, labels = record.steps, range(len(self.quotas))
-        label = label_of(
-            steps[0].action, sum(s.reward for s in steps), steps[-1].label, truncated, len(labels)
-        )
+        total = sum(step.reward for step in steps)
+        answers = [
+            label_of(steps[0].action, total, step.label, truncated and step is steps[-1], len(labels))
+            for step in reversed(steps)
+        ]
+        for answer in answers:
+            self.answers[answer] += 1
+        label = min(answers, key=self.answers.__getitem__)
         if self.capacities is not None:
             while self.partitions[label] and self.stored(label) + record.counted > self.capacities[label]:
                 self.partitions[label].pop(0)

@@ -63,7 +63,8 @@ def assert_references_add_up(buffer):
     engine = buffer._engine
     pool, layout = engine.pool.arrays, engine.layout
     records = np.concatenate(engine.queues.state()["records"])
-    held = np.concatenate([records[:, 3 : 3 + layout.id_count].ravel(), engine._windows.held_ids()])
+    spare = [engine._windows.arrays.step_ids[name] for name in ("obs", "next_obs")]
+    held = np.concatenate([records[:, 3 : 3 + layout.id_count].ravel(), engine._windows.held_ids(), *spare])
     used, free = pool.counts
     np.testing.assert_array_equal(np.bincount(held, minlength=used), pool.references[:used])
     np.testing.assert_array_equal(np.sort(pool.free_ids[:free]), np.flatnonzero(pool.references[:used] == 0))

@@ -192,7 +192,8 @@ def test_each_observation_is_stored_once():
     ours, theirs = pair(env, 1000, NStepReplayBuffer, n_steps=3, gamma=0.9)
     play(env, [ours, theirs], 100)
     episodes = 2 + theirs.dones[:99].sum()
-    assert sum(map(len, ours.__getstate__()["engine"]["pool"]["chunks"])) == 200 + episodes
+    next_step = 2 * 2
+    assert sum(map(len, ours._engine.pool.state()["chunks"])) == 200 + episodes + next_step
 
 
 def test_a_million_atari_frames_reserve_nothing():

@@ -50,9 +50,13 @@ def as_saved(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_it_opens_whole_and_carries_on(kind):
+def test_it_opens_whole_and_carries_on(kind, monkeypatch):
+    # The files' windows were labelled by their last info alone.
+    monkeypatch.setattr("sb3_mrm.buffers.windows.Windows.earlier_infos", lambda *_: [])
     loaded, rebuilt = pickle.loads((FOLDER / f"{kind}.pkl").read_bytes()), as_saved(kind)
     assert type(loaded) is type(rebuilt)
     assert_same(snapshot(loaded), snapshot(rebuilt))
     assert_same(snapshot(feed(loaded, range(23, 30))), snapshot(feed(rebuilt, range(23, 30))))
     assert_references_add_up(loaded)
+    monkeypatch.undo()
+    assert_references_add_up(feed(pickle.loads((FOLDER / f"{kind}.pkl").read_bytes()), range(23, 30)))

@@ -140,7 +140,7 @@ def test_forged_handles_and_wrong_shapes_change_nothing(handles, errors, message
     assert buffer.priorities("all").tolist() == [1, 2]
 
 
-def test_a_buffer_without_priorities_refuses_updates():
-    buffer = fill(make(), range(3))
-    with pytest.raises(ValueError, match="alpha > 0"):
-        buffer.update_priorities(buffer.draw(1).handles, [1])
+def test_a_buffer_without_priorities_skips_updates():
+    buffer = fill(make(rule="uniform"), range(3))
+    buffer.update_priorities(buffer.draw(1).handles, [5])
+    assert buffer.priorities("all").tolist() == [1, 1, 1]

@@ -3,13 +3,16 @@ import os
 import pickle
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 from stable_baselines3 import DQN
 
 from sb3_mrm import PartitionedReplayBuffer, PrioritizedReplayBuffer
-from tests.buffers.streams import add, assert_same, fill, make, snapshot
+from sb3_mrm.files import DamagedFileError
+from tests.buffers.streams import ACTIONS, add, assert_same, fill, make, snapshot
 
 CONTINUE_ELSEWHERE = """
 import pickle, sys
@@ -97,7 +100,6 @@ def test_copying_and_resetting_leave_numpys_global_stream_alone():
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda state: state.update(format_version=99), "Upgrade"),
         (lambda state: state["engine"]["pool"]["chunks"].clear(), "damaged"),
         (lambda state: state["engine"]["queues"]["records"][0][:, 3].fill(-5), "damaged"),
         (lambda state: state["engine"]["queues"]["records"][0][:, 1].fill(99), "damaged"),
@@ -110,10 +112,57 @@ def test_copying_and_resetting_leave_numpys_global_stream_alone():
     ],
 )
 def test_a_damaged_state_never_reaches_a_kernel(damage, message):
-    state = fill(make(9, PrioritizedReplayBuffer), range(20)).__getstate__()
+    state = fill(make(9, PrioritizedReplayBuffer), range(20))._to_state()
     damage(state)
     with pytest.raises(ValueError, match=message):
-        object.__new__(PrioritizedReplayBuffer).__setstate__(state)
+        object.__new__(PrioritizedReplayBuffer)._from_state(state)
+
+
+def of_pictures(count):
+    buffer = PrioritizedReplayBuffer(count, spaces.Box(0, 255, (64, 64), np.uint8), ACTIONS)
+    pictures = np.random.default_rng(0).integers(1, 256, (count + 1, 1, 64, 64), np.uint8)
+    for step in range(count):
+        buffer.add(pictures[step], pictures[step + 1], [0], [step], [False], [{}])
+    return buffer
+
+
+def test_sb3s_own_loading_refuses_a_file_with_a_block_zeroed(tmp_path):
+    model, path = DQN("MlpPolicy", "CartPole-v1", buffer_size=1), tmp_path / "buffer.pkl"
+    model.replay_buffer = buffer = of_pictures(400)
+    model.save_replay_buffer(path)
+    whole, refusals = path.read_bytes(), []
+    for start in np.linspace(4096, len(whole) - 8192, 29, dtype=int):
+        path.write_bytes(whole[:start] + bytes(4096) + whole[start + 4096 :])
+        with pytest.raises((DamagedFileError, pickle.UnpicklingError)) as refusal:
+            model.load_replay_buffer(path)
+        refusals.append(refusal.type)
+    assert model.replay_buffer is buffer
+    assert refusals.count(pickle.UnpicklingError) <= 1  # Where pickle's own few bytes between blocks are hit.
+
+
+def test_the_checksum_covers_settings_and_attributes_too():
+    buffer = fill(make(9, Tagged), range(20))
+    buffer.tag = "mine"
+    saved = pickle.dumps(buffer, 5)
+    for start in range(saved.index(b"arguments"), saved.index(b"mine") + 4):
+        with pytest.raises(DamagedFileError, match="checksum"):
+            pickle.loads(saved[:start] + bytes([saved[start] ^ 1]) + saved[start + 1 :])
+
+
+def test_a_later_format_is_refused():
+    with pytest.raises(ValueError, match="Upgrade"):
+        object.__new__(PartitionedReplayBuffer).__setstate__(make().__getstate__() | {"format_version": 99})
+
+
+def test_saving_copies_no_observations(tmp_path):
+    buffer = of_pictures(2000)
+    tracemalloc.start()
+    try:
+        with (tmp_path / "buffer.pkl").open("wb") as file:
+            pickle.dump(buffer, file, 5)
+        assert tracemalloc.get_traced_memory()[1] < 2000 * 64 * 64 / 10
+    finally:
+        tracemalloc.stop()
 
 
 def test_the_package_works_with_no_writable_cache_folder():

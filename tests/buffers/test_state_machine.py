@@ -45,7 +45,7 @@ class BufferAgainstLists(RuleBasedStateMachine):
         # Tiny first allocations, so that rings and pool have to grow.
         self.patches = [
             mock.patch("sb3_mrm.buffers.queues._FIRST_SLOTS", 0),
-            mock.patch("sb3_mrm.buffers.storage.pool._CHUNK_BYTES", 32),
+            mock.patch("sb3_mrm.buffers.storage.plain._CHUNK_BYTES", 32),
         ]
         for patch in self.patches:
             patch.start()
@@ -224,9 +224,9 @@ class BufferAgainstLists(RuleBasedStateMachine):
             assert batch.burned_in[row] == bool(record.before)
             assert batch.mask[:, row].tolist() == [at < record.counted for at in range(len(batch.mask))]
             for at in range(record.counted):
-                folded = [column[at, row].item() for column in (batch.rewards, batch.dones, batch.discounts)]
+                returns = [column[at, row].item() for column in (batch.rewards, batch.dones, batch.discounts)]
                 bootstrap = observations[burn_in + int(batch.next_steps[at, row]), row]
-                assert (*folded, bootstrap) == self.n_step(record.steps[at:])
+                assert (*returns, bootstrap) == self.n_step(record.steps[at:])
 
 
 TestBufferAgainstLists = BufferAgainstLists.TestCase

@@ -1,30 +1,24 @@
 """The one check that a buffer fits the model that trains from it, which SB3 itself never makes."""
 
-import sys
 import warnings
 from collections.abc import Iterator
 from functools import partial
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FunctionType
 from weakref import WeakKeyDictionary
 
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
+from sb3_mrm.callers import caller
+
 # The model that each buffer last passed the check with, and its n_steps then.
 _checked: WeakKeyDictionary[ReplayBuffer, tuple[int, int]] = WeakKeyDictionary()
 
 
 def training_model() -> OffPolicyAlgorithm | None:
-    """The model whose ``train()`` is running in this thread. SB3 tells a buffer nothing of its model."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code.co_name == "train" and isinstance(
-            model := frame.f_locals.get("self"), OffPolicyAlgorithm
-        ):
-            return model
-        frame = frame.f_back
-    return None
+    """The model whose ``train()`` is running in this thread."""
+    return caller(OffPolicyAlgorithm, "train")
 
 
 def check_fit(

@@ -1,0 +1,110 @@
+"""What a pickle of a buffer holds: a format version, blocks of bytes, and a checksum of the blocks.
+
+The first block is a pickle of the buffer's state, and the others are that state's large arrays, not
+copied. So nothing is interpreted before it has been checked.
+"""
+
+import io
+import pickle
+import weakref
+import zlib
+from collections.abc import Callable, Iterable
+from functools import reduce
+from threading import RLock
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from sb3_mrm.files import DamagedFileError
+
+FORMAT_VERSION = 2
+_LARGE = 1 << 20  # Bytes.
+
+
+def pack(state: dict[str, Any], owner: object, lock: RLock) -> dict[str, Any]:
+    blocks = []
+
+    def stays_inside(array: pickle.PickleBuffer) -> bool:
+        if array.raw().nbytes >= _LARGE:
+            blocks.append(np.frombuffer(array.raw(), np.uint8))
+        return array.raw().nbytes < _LARGE
+
+    blocks.insert(0, np.frombuffer(dumps(state, owner, stays_inside), np.uint8))
+    return {
+        "format_version": FORMAT_VERSION,
+        "checksum": _checksum(blocks),
+        "blocks": blocks,
+        "end": _Hold(lock),
+    }
+
+
+def unpack(saved: dict[str, Any], owner: object) -> dict[str, Any]:
+    """The state, in today's format."""
+    version = saved.get("format_version", 0)
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"This buffer was saved in format {version}, and this sb3-mrm reads up to format "
+            f"{FORMAT_VERSION}. Upgrade sb3-mrm."
+        )
+    if version == 1 and "engine" in saved:
+        return _from_format_1(saved)
+    if (
+        version != FORMAT_VERSION
+        or not saved.get("blocks")
+        or saved.get("checksum") != _checksum(saved["blocks"])
+    ):
+        raise damaged("its checksum does not match")
+    return loads(saved["blocks"][0], owner, saved["blocks"][1:])
+
+
+def damaged(cause: object) -> DamagedFileError:
+    return DamagedFileError(f"This saved buffer is damaged ({cause}). Load another copy.")
+
+
+def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
+    windows, infos = state["engine"]["windows"], pickle.loads(state["engine"]["previous_infos"])
+    windows.update(
+        cursors=np.pad(windows["cursors"], [(0, 0), (0, 1)]), recent_infos=[infos], gymnasium=False
+    )
+    return state
+
+
+def _checksum(blocks: Iterable[np.ndarray]) -> int:
+    return reduce(lambda checksum, block: zlib.crc32(block.data, checksum), blocks, 0)
+
+
+class _Hold:
+    """Keeps other threads out of a buffer until a pickler has come this far, or has failed."""
+
+    def __init__(self, lock: RLock) -> None:
+        lock.acquire()
+        self._release = weakref.finalize(self, lock.release)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        self._release()
+        return tuple, ()
+
+
+def dumps(value: object, owner: object, buffer_callback: Callable[..., bool] | None = None) -> bytes:
+    """Unlike the plain pickle that SB3 saves with, this takes a lambda.
+
+    A rule may refer to its own buffer, as a method does, or a function that reads a global model. That
+    reference is kept as a marker, since following it would never end.
+    """
+
+    class Pickler(cloudpickle.Pickler):
+        def persistent_id(self, candidate: object) -> str | None:
+            return "owner" if candidate is owner else None
+
+    stream = io.BytesIO()
+    Pickler(stream, 5, buffer_callback).dump(value)
+    return stream.getvalue()
+
+
+def loads(data: bytes, owner: object, buffers: Iterable[np.ndarray] = ()) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, _marker: object) -> object:
+            return owner
+
+    return Unpickler(io.BytesIO(data), buffers=buffers).load()

@@ -1,0 +1,181 @@
+"""The attributes that code written for SB3's buffers reads and writes, worked out from the engine.
+
+Records fill the arrays ``(buffer_size, n_envs, ...)`` in time order, and the newest is in row ``pos - 1``.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from threading import RLock
+from typing import Any, NoReturn
+
+import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+from sb3_mrm.buffers.engine import Engine
+from sb3_mrm.buffers.queues import ARRIVED
+from sb3_mrm.buffers.records import FLAGS, IDS, TERMINATED, TRUNCATED, WORD
+from sb3_mrm.buffers.sb3.lazy_array import LazyArray
+from sb3_mrm.buffers.sb3.time_order import ranks_of, slots_at
+from sb3_mrm.buffers.settings import Settings
+from sb3_mrm.buffers.storage.pool import Field
+
+_ENDED = TERMINATED | TRUNCATED
+
+
+def _refuse(name: str, reason: str) -> NoReturn:
+    raise ValueError(
+        f"Cannot write to {name}: {reason}. Store steps with add() or extend(), after reset() if they "
+        "replace the old ones; to change each batch, override sample(). Nothing was changed."
+    )
+
+
+class _Array:
+    """One of SB3's arrays, or for Dict observations a dict of them."""
+
+    def __set_name__(self, _owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, buffer: "SB3Arrays | None", _owner: type) -> Any:
+        if buffer is None:
+            return self
+        if sys._getframe(1).f_code is OffPolicyAlgorithm._setup_learn.__code__:
+            # Under optimize_memory_usage it feigns a termination, as SB3 would lose a next observation.
+            buffer.close_windows()
+            return {}
+        if buffer._engine.layout.is_sequence:
+            raise AttributeError(
+                f"This buffer holds sequences, so it has no {self._name}. Use transitions()."
+            )
+        name, pool, write = self._name, buffer._engine.pool, partial(buffer._write_rows, self._name)
+        arrays = {
+            field.key: LazyArray(buffer.buffer_size, partial(buffer._read_rows, name, field), write)
+            for field in (pool.fields if name.endswith("observations") else [buffer._engine.action])
+        }
+        return arrays[None] if None in arrays else _DictOfArrays(arrays)
+
+    def __set__(self, buffer: "SB3Arrays", value: Any) -> None:
+        if isinstance(arrays := getattr(buffer, self._name), dict):
+            _refuse(self._name, "neighbouring rows share them")
+        arrays[:] = value
+
+
+class _DictOfArrays(dict[Any, LazyArray]):
+    def __setitem__(self, key: str, value: Any) -> None:
+        self[key][:] = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def _follows_contents(compute: Callable[[Any], Any]) -> Any:
+    def assign(buffer: "SB3Arrays", value: object) -> None:
+        if value != compute(buffer):
+            _refuse(compute.__name__, "it follows from what is stored")
+
+    return property(compute, assign)
+
+
+class SB3Arrays(ReplayBuffer):
+    _engine: Engine
+    _engine_lock: RLock
+    _settings: Settings
+
+    observations = _Array()
+    next_observations = _Array()
+    actions = _Array()
+    rewards = _Array()
+    dones = _Array()
+    timeouts = _Array()
+
+    def close_windows(self) -> None:
+        """End the open n-step windows and sequences, as a time-out would. Call it on a manual reset."""
+        with self._engine_lock:
+            self._engine.close_windows()
+
+    def size(self) -> int:
+        return min(-(-self._engine.stored // self.n_envs), self.buffer_size)
+
+    @_follows_contents
+    def full(self) -> bool:
+        return self.size() == self.buffer_size
+
+    @_follows_contents
+    def pos(self) -> int:
+        arrived = self._engine.queues.arrays.totals.item(ARRIVED)
+        return -(-arrived // self.n_envs) % self.buffer_size if self.full else self.size()
+
+    def _ranks(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each env in each of these rows, its rank in time and whether a record is there."""
+        ranks = (rows[:, None] - self.pos + self.size()) % self.buffer_size * self.n_envs + np.arange(
+            self.n_envs
+        )
+        return ranks, ranks < self._engine.stored
+
+    def _rows_of(self, slots: np.ndarray) -> np.ndarray:
+        if not self._engine.stored:  # They are of open windows.
+            return np.zeros_like(slots)
+        ranks = ranks_of(self._engine.queues.arrays, slots)
+        return (ranks // self.n_envs + self.pos - self.size()) % self.buffer_size
+
+    def _slots_in(self, rows: np.ndarray) -> np.ndarray:
+        """The slot of a record in each row, from an env picked as SB3 picks it."""
+        ranks, is_filled = self._ranks(rows)
+        if not (is_filled[:, 0] & (-self.buffer_size <= rows) & (rows < self.buffer_size)).all():
+            raise IndexError(f"An index names a row that holds nothing. The buffer has {self.size()} rows.")
+        envs = np.random.randint(0, high=self.n_envs, size=(len(rows),)) % is_filled.sum(axis=1)
+        return slots_at(self._engine.queues.arrays, ranks[:, 0] + envs)
+
+    def _read_rows(self, name: str, field: Field, rows: np.ndarray) -> np.ndarray:
+        with self._engine_lock:
+            layout, queues = self._engine.layout, self._engine.queues.arrays
+            ranks, is_filled = self._ranks(rows)
+            records = queues.records[slots_at(queues, ranks[is_filled])]
+            if name.endswith("observations"):
+                ids = records[:, IDS + (name == "next_observations")].copy()
+                values = self._engine.pool.read(ids, len(ids), field.offset, field.size).view(field.dtype)
+                values = values.reshape(len(ids), *field.sample_shape)
+            elif name == "actions":
+                values = records[:, layout.actions_at :].view(np.uint8)[:, : field.size].view(field.dtype)
+            elif name == "rewards":
+                by_step = records[:, layout.rewards_at : layout.rewards_at + layout.span].view(np.float32)
+                values = (by_step @ (self._settings.gamma or 0.0) ** np.arange(layout.span)).astype(
+                    np.float32
+                )
+            else:
+                flags = _ENDED if name == "dones" else TRUNCATED * self.handle_timeout_termination
+                values = (records[:, FLAGS] & flags != 0).astype(np.float32)
+        block = np.zeros(is_filled.shape + values.shape[1:], values.dtype)
+        block[is_filled] = values
+        return block
+
+    def _write_rows(self, name: str, rows: np.ndarray, block: np.ndarray) -> None:
+        with self._engine_lock:
+            layout, queues = self._engine.layout, self._engine.queues.arrays
+            ranks, is_filled = self._ranks(rows)
+            if name.endswith("observations"):
+                _refuse(name, "neighbouring rows share them")
+            if layout.span > 1:
+                _refuse(name, "each step lies in several n-step windows (close_windows() ends an episode)")
+            if name == "timeouts" and not self.handle_timeout_termination:
+                _refuse(name, "this buffer has handle_timeout_termination=False")
+            if block[~is_filled].any():
+                _refuse(name, "a row holds nothing yet")
+            if name == "rewards" and not np.isfinite(block).all():
+                _refuse(name, "they must be finite")
+            if name in ("dones", "timeouts") and not np.isin(block, (0, 1)).all():
+                _refuse(name, "they must be 0 or 1")
+
+            slots, values = slots_at(queues, ranks[is_filled]), block[is_filled]
+            if name in ("actions", "rewards"):
+                start = WORD * (layout.actions_at if name == "actions" else layout.rewards_at)
+                raw = (values if values.ndim == 2 else values[:, None]).view(np.uint8)
+                queues.records.view(np.uint8)[slots, start : start + raw.shape[1]] = raw
+            else:
+                old = queues.records[slots, FLAGS] & _ENDED
+                if name == "dones":
+                    new = np.where(values, np.where(old, old, TERMINATED), 0)
+                else:
+                    new = np.where(values, TRUNCATED, np.where(old, TERMINATED, 0))
+                queues.records[slots, FLAGS] += new - old

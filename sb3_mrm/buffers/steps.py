@@ -1,0 +1,170 @@
+"""Checks the arguments of ``add`` and turns them into the plain arrays that kernels read."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from sb3_mrm.buffers.records import CUT_SHORT, TERMINATED, TRUNCATED
+from sb3_mrm.buffers.storage.pool import Field
+
+Observations = ArrayLike | Mapping[str, ArrayLike]
+Infos = Sequence[dict[str, Any]] | dict[str, Any]  # SB3's dict per env, or Gymnasium's dict of arrays.
+
+RESET_FOLLOWS = 16  # In an ending, beside a record's flags: the env may spend its next step on a reset.
+_WORTH_NO_COPY = 4096  # Bytes.
+
+
+class Step(NamedTuple):
+    """One step of every env, apart from its observations. Actions are rows of bytes."""
+
+    actions: np.ndarray
+    rewards: np.ndarray
+    dones: np.ndarray
+    endings: np.ndarray  # Meaningful only where done.
+    states: np.ndarray
+
+
+class StepReader:
+    """Holds the step last read. Its ``obs`` and ``next_obs`` are a row of bytes per env."""
+
+    def __init__(self, n_envs: int, fields: Sequence[Field], action: Field, state_size: int) -> None:
+        self.step = Step(
+            np.zeros((n_envs, action.size), np.uint8),
+            np.zeros(n_envs, np.float32),
+            np.zeros(n_envs, bool),
+            np.zeros(n_envs, np.int32),
+            np.zeros((n_envs, state_size), np.float32),
+        )
+        self.infos: Sequence[dict[str, Any]] = ()
+        self.is_from_gymnasium = False
+        self._actions = action.view(self.step.actions)
+        self._obs, self._next_obs = (_Rows(name, n_envs, fields) for name in ("obs", "next_obs"))
+        self.obs = self.next_obs = np.zeros((0, 0), np.uint8)
+
+    def read(
+        self,
+        obs: Observations,
+        next_obs: Observations,
+        action: ArrayLike,
+        reward: ArrayLike,
+        done: ArrayLike,
+        infos: Any,
+        states: ArrayLike | None = None,
+        truncations: ArrayLike | None = None,
+    ) -> None:
+        _, rewards, dones, endings, own_states = self.step
+        self.obs, self.next_obs = self._obs.read(obs), self._next_obs.read(next_obs)
+        _put(self._actions, action, "action")
+        _put(rewards, reward, "reward")
+        _put(dones, done, "done")
+        if states is not None or own_states.size:
+            _put(own_states, states, "states")
+        self.is_from_gymnasium = truncations is not None
+        if not isinstance(infos, (list, tuple, np.ndarray)) or len(infos) != len(dones):
+            if not isinstance(infos, dict):
+                raise ValueError(
+                    f"infos must be a list with a dict for each of {len(dones)} envs, or Gymnasium's dict."
+                )
+            infos = [_info_of(infos, env, len(dones)) for env in range(len(dones))]
+            self.is_from_gymnasium = True
+        self.infos = infos
+        if self.is_from_gymnasium:
+            self._read_gymnasium_endings(truncations)
+        elif any(dones.tobytes()):  # The quickest way to ask.
+            for env in dones.nonzero()[0].tolist():
+                endings[env] = TRUNCATED if infos[env].get("TimeLimit.truncated") else TERMINATED
+
+    def _read_gymnasium_endings(self, truncations: ArrayLike | None) -> None:
+        """So far ``dones`` holds the terminations alone."""
+        dones, endings = self.step.dones, self.step.endings
+        endings[:] = np.where(dones, TERMINATED, CUT_SHORT) | RESET_FOLLOWS
+        if truncations is not None:
+            _put(truncated := np.empty_like(dones), truncations, "truncations")
+            dones |= truncated
+        self.infos = list(self.infos)
+        for env, info in enumerate(self.infos):
+            if "final_obs" in info:  # It was reset within this step, so the rest is of its next episode.
+                dones[env] = True
+                endings[env] &= ~RESET_FOLLOWS
+                self.next_obs = self._next_obs.with_row(self.next_obs, env, info["final_obs"])
+                self.infos[env] = info | info.get("final_info", {})
+
+
+def _info_of(infos: dict[str, Any], env: int, n_envs: int) -> dict[str, Any]:
+    """One env's part of Gymnasium's infos, in which ``_KEY`` tells which envs have ``KEY``."""
+    masks, info = {f"_{key}" for key in infos}, {}
+    for key, value in infos.items():
+        if key in masks or (f"_{key}" in infos and not infos[f"_{key}"][env]):
+            continue
+        if isinstance(value, dict):
+            info[key] = _info_of(value, env, n_envs)
+        else:
+            info[key] = (
+                value[env] if isinstance(value, np.ndarray) and value.shape[:1] == (n_envs,) else value
+            )
+    return info
+
+
+class _Rows:
+    """Turns an observation of every env into rows of bytes."""
+
+    def __init__(self, name: str, n_envs: int, fields: Sequence[Field]) -> None:
+        self._name, self._rows = name, np.zeros((n_envs, sum(field.size for field in fields)), np.uint8)
+        self._views = {field.key: field.view(self._rows) for field in fields}
+        self._only = self._views.get(None)
+        self._is_large = self._rows.size >= _WORTH_NO_COPY
+
+    def read(self, value: Any) -> np.ndarray:
+        if (only := self._only) is None:
+            for key, view in self._views.items():
+                try:
+                    part = value[key]
+                except (KeyError, IndexError, TypeError):
+                    raise ValueError(
+                        f"This buffer takes Dict observations with the keys {list(self._views)}."
+                    ) from None
+                _put(view, part, key)
+        elif (
+            self._is_large
+            and type(value) is np.ndarray
+            and (value.dtype, value.shape) == (only.dtype, only.shape)
+        ):
+            return value.ravel().view(np.uint8).reshape(self._rows.shape)
+        else:
+            _put(only, value, self._name)
+        return self._rows
+
+    def with_row(self, rows: np.ndarray, env: int, value: Any) -> np.ndarray:
+        """``rows`` with another observation for one env. The caller's array stays as it is."""
+        self._rows[...] = rows
+        for key, view in self._views.items():
+            _put(view[env : env + 1], [value if key is None else value[key]], "final_obs")
+        return self._rows
+
+
+def _put(target: np.ndarray, value: Any, name: str | None) -> None:
+    if type(value) is np.ndarray and value.dtype is target.dtype and value.shape == target.shape:
+        target[...] = value
+        return
+    given = np.asarray(value)
+    if given.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must be an array of numbers of shape {target.shape}, not {value!r:.80}.")
+    if given.shape != target.shape:
+        # Axes of length 1 may come and go, and each env's part may be flat. Nothing is broadcast.
+        if given.squeeze().shape != target.squeeze().shape and given.shape != (len(target), target[0].size):
+            raise ValueError(
+                f"{name} has shape {given.shape}, but this buffer takes {target.shape}, with n_envs="
+                f"{len(target)} first. Use the spaces and n_envs that it was built with."
+            )
+        given = given.reshape(target.shape)
+    if target.dtype.kind in "fb" or given.dtype == target.dtype:
+        target[...] = given
+        return
+    with np.errstate(invalid="ignore"):
+        target[...] = given
+    if (target != given).any():
+        raise ValueError(
+            f"{name} has values that the space's {target.dtype} cannot hold. Declare a wider space."
+        )
