@@ -264,10 +264,12 @@ class PartitionedReplayBuffer(SB3Arrays):
                 samples = self._get_samples(rows, env=env)
             finally:
                 was_taken, self._on_offer = self._on_offer is None, None
-        needs_its_envs = self.n_envs > 1 and (self.weighted or len(self.labels) > 1)
-        if not was_taken and (needs_its_envs or (self.n_steps > 1 and samples.discounts is None)):
+        lost_its_rows = (self.weighted or len(self.labels) > 1) and not (
+            was_taken or (self.n_envs == 1 and th.equal(samples.actions, batch.actions))
+        )
+        if lost_its_rows or (self.n_steps > 1 and samples.discounts is None):
             raise RuntimeError(
-                "This _get_samples() picks each row's env itself or gives no discounts, which would undo the "
+                "This _get_samples() picks rows or envs itself, or gives no discounts, which would undo the "
                 "quotas, priorities or n-step returns. Start from super()._get_samples(batch_inds, env), or "
                 "give the buffer rule='uniform' and no other setting."
             )

@@ -270,8 +270,17 @@ def test_a_get_samples_that_reads_the_arrays_keeps_the_quotas_or_is_refused():
     uniform, split = (ReadsDicts(20, space, DISCRETE, n_envs=2, rule=rule) for rule in ("uniform", "outcome"))
     play(noise_env(space, n_envs=2), [uniform, split], 5)
     assert uniform.sample(4).observations["image"].shape == (4, 3, 5, 7)
-    with pytest.raises(RuntimeError, match="picks each row's env"):
+    with pytest.raises(RuntimeError, match="picks rows or envs"):
         split.sample(4)
+
+
+def test_a_get_samples_that_returns_other_rows_gets_no_priorities_of_the_drawn_ones():
+    class Reverses(PrioritizedReplayBuffer):
+        def _get_samples(self, batch_inds, env=None):
+            return super()._get_samples(batch_inds[::-1], env)
+
+    with pytest.raises(RuntimeError, match="picks rows"):
+        build(DQN, buffer=Reverses).learn(40)
 
 
 def test_a_get_samples_replaced_on_the_instance_is_called():
