@@ -1,4 +1,4 @@
-"""DQN, QMixDQN and RecurrentDDQN, on one training loop."""
+"""DQN, QMixDQN and RecurrentDDQN. Each is defined in its own file; ``fast`` only speeds them up."""
 
 from stable_baselines3.dqn.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 

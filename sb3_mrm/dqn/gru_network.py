@@ -1,6 +1,5 @@
 """A Q-network with a GRU, which acts and trains through the same ``forward``."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch as th
@@ -9,6 +8,8 @@ from stable_baselines3.common.policies import BaseModel
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureCNN, create_mlp
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
+
+from sb3_mrm.dqn.observations import map_observations
 
 _FRAMES_AT_ONCE = 64  # more fall out of the processor's cache, and take up to twice as long each
 
@@ -45,7 +46,7 @@ class RunningScaler(nn.Module):
 
     @th.no_grad()
     def update(self, rows: th.Tensor) -> None:
-        """Fold rows of inputs into the statistics."""
+        """Add rows of inputs to the statistics."""
         self.running_count += len(rows)
         share = len(rows) / self.running_count
         variance, mean = th.var_mean(rows, 0, correction=0)
@@ -141,10 +142,3 @@ class GruQNetwork(BaseModel):
 
     def _one_hot(self, actions: th.Tensor) -> th.Tensor:
         return nn.functional.one_hot(actions, self.n_actions).float()
-
-
-def map_observations(function: Callable[[Any], Any], observations: Any) -> Any:
-    """Apply a function to a tensor of observations, or to each part of a dict of them."""
-    if isinstance(observations, dict):
-        return {key: function(part) for key, part in observations.items()}
-    return function(observations)

@@ -11,8 +11,8 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_mrm.checks import whole_number
-from sb3_mrm.dqn.gru_network import GruQNetwork, map_observations
-from sb3_mrm.dqn.networks import Observation
+from sb3_mrm.dqn.gru_network import GruQNetwork
+from sb3_mrm.dqn.observations import Observation, count_rows, map_observations
 from sb3_mrm.dqn.settings import choice
 
 Explore = Callable[[np.ndarray], np.ndarray]
@@ -101,7 +101,7 @@ class MlpGruPolicy(DQNPolicy):
         :param explore: changes the greedy actions before the state records them
         """
         tensors, vectorized = self.obs_to_tensor(observation)
-        n_envs = len(next(iter(tensors.values())) if isinstance(tensors, dict) else tensors)
+        n_envs = count_rows(tensors)
         shape = (1, n_envs, self.state_size)
         if state is not None and [np.shape(part) for part in state] != [shape]:
             raise ValueError(

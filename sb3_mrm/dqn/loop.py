@@ -1,12 +1,9 @@
-"""The training loop that all our algorithms share."""
+"""Collecting steps: SB3's loop, with budgets and intervals that may also be counted in episodes."""
 
 import sys
-from abc import abstractmethod
-from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
-import numpy as np
-import torch as th
 from stable_baselines3 import DQN as StockDQN
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import (
@@ -16,44 +13,32 @@ from stable_baselines3.common.callbacks import (
     ProgressBarCallback,
 )
 from stable_baselines3.common.noise import ActionNoise
-from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
-from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq
+from stable_baselines3.common.utils import LinearSchedule, polyak_update, should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_mrm.buffers import PartitionedReplayBuffer
-from sb3_mrm.buffers.sb3.fit import follow_model
 from sb3_mrm.checks import whole_number
-from sb3_mrm.dqn import replay
-from sb3_mrm.dqn.networks import QFunction, blend
+from sb3_mrm.dqn import fast, replay
+from sb3_mrm.dqn.fast.guard import FastPath, Shortcut
 from sb3_mrm.dqn.settings import Interval
-from sb3_mrm.dqn.stepping import step_function
-from sb3_mrm.dqn.update import Updater, check_loss
 
 SelfLoop = TypeVar("SelfLoop", bound="TrainingLoop")
 
 
-def epsilon_schedule(model: Any, start: float) -> LinearSchedule:
+def epsilon_schedule(model: StockDQN, start: float) -> LinearSchedule:
     """The model's epsilon by progress, from ``start``."""
     # The schedule divides by the fraction when it is read before the first step.
     return LinearSchedule(start, model.exploration_final_eps, model.exploration_fraction or 1e-30)
 
 
-class Lesson(NamedTuple):
-    """What one gradient step learns from: the arguments of ``_loss``, and its rows' handles."""
-
-    arguments: tuple[Any, ...]
-    handles: Any
-
-
 class TrainingLoop(StockDQN):
-    """Act, store, draw, step and update priorities, with a budget in steps or in episodes.
+    """Acts, stores and copies the target network, between SB3's calls of ``train``."""
 
-    A variant says how it acts (``_sample_action``), what it learns from (``_lessons``), how it computes
-    the loss (``_loss``) and how it copies networks (``_sync_networks``).
-    """
-
-    _updater: Updater
+    fast: bool
+    _fast_path: FastPath
+    _acting_networks: tuple[str, ...] = ("q_net",)  # those whose Q-values alone decide an action
     _total_episodes: int | None = None
+    _episodes_just_ended = 0
 
     def learn(
         self: SelfLoop,
@@ -78,33 +63,12 @@ class TrainingLoop(StockDQN):
         elif total_timesteps is None:
             raise ValueError("learn() needs a budget: give total_timesteps or total_episodes")
         self._total_episodes = total_episodes
-        total_timesteps, callback = self._setup_learn(
-            sys.maxsize // 2 if total_timesteps is None else total_timesteps,
-            callback,
-            reset_num_timesteps,
-            tb_log_name or type(self).__name__,
-            progress_bar,
-        )
-        callback.on_training_start(locals(), globals())
-        assert self.env is not None and self.replay_buffer is not None
-
-        while self.num_timesteps < total_timesteps and not self._out_of_episodes():
-            rollout = self.collect_rollouts(
-                self.env,
-                callback=callback,
-                train_freq=self.train_freq,  # type: ignore[arg-type]
-                replay_buffer=self.replay_buffer,
-                learning_starts=self.learning_starts,
-                log_interval=log_interval,
-            )
-            if not rollout.continue_training:
-                break
-            gradient_steps = self.gradient_steps if self.gradient_steps >= 0 else rollout.episode_timesteps
-            if self.num_timesteps > self.learning_starts and gradient_steps > 0:
-                self.train(gradient_steps=gradient_steps, batch_size=self.batch_size)
-
-        callback.on_training_end()
-        return self
+        steps = sys.maxsize // 2 if total_timesteps is None else total_timesteps
+        name = tb_log_name or type(self).__name__
+        try:
+            return super().learn(steps, callback, log_interval, name, reset_num_timesteps, progress_bar)
+        finally:
+            self._fast_path.release(self.replay_buffer)
 
     def collect_rollouts(
         self,
@@ -117,25 +81,35 @@ class TrainingLoop(StockDQN):
         log_interval: int | None = None,
     ) -> RolloutReturn:
         """Act and store for ``train_freq`` steps or episodes. Callbacks see SB3's local variables."""
-        step = step_function(env)
-        by_episode = train_freq.unit is TrainFrequencyUnit.EPISODE
+        if self._out_of_episodes():
+            return RolloutReturn(0, 0, continue_training=False)
+        if self.policy.training:
+            self.policy.set_training_mode(False)
         num_collected_steps = num_collected_episodes = 0
-        continue_training = True
         has_callback = type(callback) is not ConvertCallback or callback.callback is not None
+        continue_training = True
         callback.on_rollout_start()
-        while (num_collected_episodes if by_episode else num_collected_steps) < train_freq.frequency:
-            actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
-            new_obs, rewards, dones, infos = step(actions)
+        shortcut = self._shortcut(fast.Collecting.of, self, env, replay_buffer)
+        while should_collect_more_steps(train_freq, num_collected_steps, num_collected_episodes):
+            actions, buffer_actions = (shortcut or self)._sample_action(
+                learning_starts, action_noise, env.num_envs
+            )
+            new_obs, rewards, dones, infos = (shortcut or env).step(actions)
             self.num_timesteps += env.num_envs
             num_collected_steps += 1
             if has_callback:
                 callback.update_locals(locals())
                 # Even the step that a callback stops at is stored, so that training can resume from it.
                 continue_training = bool(callback.on_step())
+                shortcut = self._shortcut(fast.Collecting.of, self, env, replay_buffer)
 
             self._update_info_buffer(infos, dones)
-            self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)  # type: ignore[arg-type]
-            self._episodes_just_ended = dones.tolist().count(True)
+            (shortcut or self)._store_transition(
+                replay_buffer, buffer_actions, new_obs, rewards, dones, infos
+            )  # type: ignore[arg-type]
+            self._episodes_just_ended = 0
+            for idx, done in enumerate(dones.tolist()):  # noqa: B007 (callbacks may read both)
+                self._episodes_just_ended += bool(done)
             self._episode_num += self._episodes_just_ended
             num_collected_episodes += self._episodes_just_ended
             self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
@@ -150,39 +124,9 @@ class TrainingLoop(StockDQN):
         callback.on_rollout_end()
         return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, True)
 
-    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        """Take ``gradient_steps`` gradient steps."""
-        buffer, optimizer = self.replay_buffer, self.policy.optimizer
-        self._update_learning_rate(optimizer)
-        if isinstance(buffer, PartitionedReplayBuffer):
-            follow_model(buffer, self)
-            buffer.set_progress(1 - self._current_progress_remaining)
-        prioritized, fixed_loss = replay.is_prioritized(buffer), self._fixed_loss()
-        total_loss: Any = 0.0
-        for lesson in self._lessons(gradient_steps, batch_size):
-            self._online.set_training_mode(True)
-            loss, td_errors = self._updater.step(
-                lesson.arguments, self._online, optimizer, self.max_grad_norm, fixed_loss
-            )
-            total_loss += loss.item() if loss.is_cpu else loss  # reading it would wait for the device
-            if prioritized:
-                buffer.update_priorities(lesson.handles, td_errors)  # type: ignore[union-attr]
-        self._online.set_training_mode(False)
-        self._n_updates += gradient_steps
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        self.logger.record("train/loss", check_loss(float(total_loss)) / max(gradient_steps, 1))
-
-    @abstractmethod
-    def _lessons(self, gradient_steps: int, batch_size: int) -> Iterator[Lesson]:
-        """Yield one lesson for each gradient step, each after the previous step was taken."""
-
-    @abstractmethod
-    def _loss(self, *arguments: Any) -> tuple[th.Tensor, th.Tensor | None]:
-        """Return a lesson's loss and, if the buffer has priorities, one TD error for each of its rows."""
-
-    def _fixed_loss(self) -> str | None:
-        """Name the loss if it is known to launch the same kernels on every batch, so a GPU can replay it."""
-        return None
+    def _shortcut(self, build: Callable[..., Shortcut | None], *subjects: object) -> Shortcut | None:
+        """Return one of the shortcuts in ``fast`` if it applies now. Each only repeats the code after it."""
+        return self._fast_path.find(build, *subjects) if self.fast else None
 
     def _setup_learn(
         self,
@@ -194,7 +138,6 @@ class TrainingLoop(StockDQN):
     ) -> tuple[int, BaseCallback]:
         if reset_num_timesteps or self._last_obs is None:
             self._on_env_reset()
-        self._bind_networks()
         total_timesteps, callback = super()._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
@@ -209,29 +152,8 @@ class TrainingLoop(StockDQN):
             progress_bar = False
         return super()._init_callback(callback, progress_bar)
 
-    def _bind_networks(self) -> None:
-        """Look at the networks afresh, since users may change their structure between calls to learn()."""
-        self._online, self._target = QFunction(self.q_net), QFunction(self.q_net_target)
-
     def _on_env_reset(self) -> None:
         replay.close_windows(self.replay_buffer)
-
-    def _store_transition(
-        self,
-        replay_buffer: ReplayBuffer,
-        buffer_action: np.ndarray,
-        new_obs: np.ndarray | dict[str, np.ndarray],
-        reward: np.ndarray,
-        dones: np.ndarray,
-        infos: list[dict[str, Any]],
-    ) -> None:
-        if self._vec_normalize_env is not None or True in dones.tolist():
-            super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
-        else:  # nothing to unnormalise or replace, so nothing to copy
-            replay.add_mid_episode(
-                replay_buffer, self._last_obs, new_obs, buffer_action, reward, dones, infos
-            )
-            self._last_original_obs, self._last_obs = self._last_obs, new_obs
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         by_episode = self._total_episodes
@@ -256,12 +178,11 @@ class TrainingLoop(StockDQN):
 
     def _sync_networks(self) -> None:
         if self._is_due(self.target_update_interval):
-            blend(self._online.parameters, self._target.parameters, self.tau)
-            blend(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
-
-    def _excluded_save_params(self) -> list[str]:
-        rebuilt = ["_online", "_target", "_updater", "batch_norm_stats", "batch_norm_stats_target"]
-        return [*super()._excluded_save_params(), *rebuilt]
+            if shortcut := self._shortcut(fast.copy_to_target, self):
+                shortcut(self.tau)
+            else:
+                polyak_update(self.q_net.parameters(), self.q_net_target.parameters(), self.tau)
+            polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
 
 
 class _EpisodeBar(ProgressBarCallback):

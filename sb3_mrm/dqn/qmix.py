@@ -1,18 +1,21 @@
 """DQN that acts on a random mix of two networks (Seo and Sung's weight duplication and weighted Q-mix)."""
 
-from copy import deepcopy
 from typing import Any
 
 import numpy as np
 import torch as th
+from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.utils import get_parameters_by_name
+from stable_baselines3.common.utils import get_parameters_by_name, polyak_update
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_mrm.checks import real_number
 from sb3_mrm.dqn.dqn import DQN
-from sb3_mrm.dqn.networks import Observation, QFunction, blend
+from sb3_mrm.dqn.observations import Observation
+from sb3_mrm.dqn.qmix_policies import QMixPolicy, with_second_network
 from sb3_mrm.dqn.settings import Interval, as_interval, choice
+
+_SECOND_SHARE = {"random": 0.5, "equal": 0.5, "none": 0.0}  # of the Q-values, on average
 
 
 class QMixDQN(DQN):
@@ -31,6 +34,9 @@ class QMixDQN(DQN):
         ``"epsilon_greedy"`` explores as DQN does
     :param one_hot_scale: the size of that term at an epsilon of 1, in the units of the task's values
     """
+
+    policy: QMixPolicy
+    _acting_networks = ("q_net", "q_net_second")
 
     def __init__(
         self,
@@ -59,53 +65,24 @@ class QMixDQN(DQN):
         deterministic: bool = False,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """Return actions and the state. ``deterministic`` means equal shares and no exploration."""
+        if deterministic:
+            return self.policy.predict(observation, state, episode_start, deterministic)
+        self.policy.set_training_mode(False)
         tensors, vectorized = self.policy.obs_to_tensor(observation)
-        if isinstance(tensors, dict):
-            observation = {key: tensor.cpu().numpy() for key, tensor in tensors.items()}
-        else:
-            observation = tensors.cpu().numpy()
-        actions = self._mixed_actions(observation, deterministic)
+        with th.no_grad():
+            first, second = self.q_net(tensors).cpu().numpy(), self.q_net_second(tensors).cpu().numpy()
+        actions = self._mixed_actions(first, second)
         return (actions if vectorized else actions.squeeze(0)), state
 
-    def _check_settings(self) -> None:
-        super()._check_settings()
-        self.weight_copy = choice("weight_copy", self.weight_copy, ("blend", "mask", "full", "none"))
-        self.mixing = choice("mixing", self.mixing, ("random", "equal", "none"))
-        self.exploration = choice("exploration", self.exploration, ("one_hot", "epsilon_greedy"))
-        self.one_hot_scale = real_number("one_hot_scale", self.one_hot_scale, 0)
-        if self.copy_interval is not None:
-            self.copy_interval = as_interval("copy_interval", self.copy_interval)
-
-    def _setup_model(self) -> None:
-        super()._setup_model()
-        self.q_net_second.load_state_dict(self.q_net.state_dict())
-
-    def _create_aliases(self) -> None:
-        super()._create_aliases()
-        self.q_net_second = deepcopy(self.q_net_target)
-
-    def _bind_networks(self) -> None:
-        super()._bind_networks()
-        self._second = QFunction(self.q_net_second)
-        self._second_stats = get_parameters_by_name(self.q_net_second, ["running_"])
-        self._acts_through_predict = type(self).predict is not QMixDQN.predict
-
-    def _act(self, observations: Observation, n_envs: int) -> np.ndarray:
-        if self._acts_through_predict:
-            return self.predict(observations)[0]
-        return self._mixed_actions(observations, deterministic=False)
-
-    def _mixed_actions(self, observations: Observation, deterministic: bool) -> np.ndarray:
-        values = self._online.evaluate(observations)
-        n_envs = len(values)
-        if self.mixing != "none":
-            share = 0.5 if deterministic or self.mixing == "equal" else np.random.random((n_envs, 1))
-            values = values + share * (self._second.evaluate(observations) - values)
-        if deterministic:
-            return values.argmax(1)
+    def _mixed_actions(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """Choose each env's action from the two networks' Q-values."""
+        n_envs = len(first)
+        share = np.random.random((n_envs, 1)) if self.mixing == "random" else _SECOND_SHARE[self.mixing]
+        values = first + share * (second - first)
         if self.exploration == "epsilon_greedy":
             return self._explore(values.argmax(1))
-        values[np.arange(n_envs), self._random_actions(n_envs)] += self.exploration_rate * self.one_hot_scale
+        for row in values:
+            row[self.action_space.sample()] += self.exploration_rate * self.one_hot_scale
         return values.argmax(1)
 
     def _sync_networks(self) -> None:
@@ -115,15 +92,55 @@ class QMixDQN(DQN):
         ratio = 1.0 if self.weight_copy == "full" else np.random.random()
         if self.weight_copy == "mask":
             with th.no_grad():
-                for first, second in zip(self._online.parameters, self._second.parameters, strict=True):
+                for first, second in zip(
+                    self.q_net.parameters(), self.q_net_second.parameters(), strict=True
+                ):
                     second.copy_(th.where(th.rand_like(first) < ratio, first, second))
         else:
-            blend(self._online.parameters, self._second.parameters, ratio)
-        blend(self.batch_norm_stats, self._second_stats, 1.0)
+            polyak_update(self.q_net.parameters(), self.q_net_second.parameters(), ratio)
+        polyak_update(self.batch_norm_stats, get_parameters_by_name(self.q_net_second, ["running_"]), 1.0)
+
+    @property
+    def mixing(self) -> str:
+        return vars(self)["mixing"]  # where SB3 saves and loads it
+
+    @mixing.setter
+    def mixing(self, mixing: str) -> None:
+        vars(self)["mixing"] = choice("mixing", mixing, tuple(_SECOND_SHARE))
+        if hasattr(self, "policy"):
+            self.policy.second_share.fill_(_SECOND_SHARE[self.mixing])
+
+    def set_parameters(
+        self, load_path_or_dict: str | dict, exact_match: bool = True, device: th.device | str = "auto"
+    ) -> None:
+        """Load as SB3 does, also from format 1, which kept the second network beside the policy."""
+        given = load_path_or_dict
+        parts = dict(given if isinstance(given, dict) else load_from_zip_file(given, False, device=device)[1])
+        if second := parts.pop("q_net_second", None):
+            moved = {f"q_net_second.{name}": tensor for name, tensor in second.items()}
+            parts["policy"] = self.policy.state_dict() | parts.get("policy", {}) | moved
+        super().set_parameters(parts, exact_match, device)
+        self.mixing = self.mixing  # the model's setting outranks the loaded policy's
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        self.weight_copy = choice("weight_copy", self.weight_copy, ("blend", "mask", "full", "none"))
+        self.exploration = choice("exploration", self.exploration, ("one_hot", "epsilon_greedy"))
+        self.one_hot_scale = real_number("one_hot_scale", self.one_hot_scale, 0)
+        if self.copy_interval is not None:
+            self.copy_interval = as_interval("copy_interval", self.copy_interval)
+
+    def _policy_to_build(self) -> type[DQNPolicy]:
+        return with_second_network(super()._policy_to_build())
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        self.q_net_second.load_state_dict(self.q_net.state_dict())
+        self.mixing = self.mixing  # tells the policy
+
+    def _create_aliases(self) -> None:
+        super()._create_aliases()
+        self.q_net_second = self.policy.q_net_second
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_second", "_second_stats"]
-
-    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        state_dicts, variables = super()._get_torch_save_params()
-        return [*state_dicts, "q_net_second"], variables
+        return [*super()._excluded_save_params(), "q_net_second"]

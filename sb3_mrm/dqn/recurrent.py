@@ -1,9 +1,8 @@
 """Double DQN with a GRU, trained on stored sequences as in R2D2."""
 
-from collections.abc import Iterator
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, ClassVar, NamedTuple, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 import torch as th
@@ -13,28 +12,27 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_mrm.buffers import PartitionedReplayBuffer
+from sb3_mrm.buffers import PartitionedReplayBuffer, SequenceBatch
 from sb3_mrm.checks import whole_number
-from sb3_mrm.dqn import replay
+from sb3_mrm.dqn import fast, replay
 from sb3_mrm.dqn.dqn import DQN
-from sb3_mrm.dqn.gru_network import GruQNetwork, map_observations
-from sb3_mrm.dqn.gru_policies import CnnGruPolicy, MlpGruPolicy, MultiInputGruPolicy
-from sb3_mrm.dqn.loop import Lesson
-from sb3_mrm.dqn.networks import Observation
+from sb3_mrm.dqn.gru_network import GruQNetwork, Unrolled
+from sb3_mrm.dqn.gru_policies import CnnGruPolicy, Explore, MlpGruPolicy, MultiInputGruPolicy
+from sb3_mrm.dqn.losses import (
+    Loss,
+    check_loss,
+    find_loss,
+    greedy_values,
+    sequence_priorities,
+    td_loss,
+    td_targets,
+)
+from sb3_mrm.dqn.observations import Observation, map_observations
 from sb3_mrm.dqn.settings import Interval, choice
-from sb3_mrm.dqn.targets import greedy_values, sequence_priorities, td_loss, td_targets
 
 _STEPS_PER_SCALER_UPDATE = 32
-
-
-class _Sequences(NamedTuple):
-    """The fields of a ``SequenceBatch`` that the network runs over, with the sequences along axis 1."""
-
-    observations: Any
-    actions: th.Tensor
-    states: th.Tensor
-    burned_in: th.Tensor
 
 
 class RecurrentDDQN(DQN):
@@ -54,6 +52,7 @@ class RecurrentDDQN(DQN):
         "CnnGruPolicy": CnnGruPolicy,
         "MultiInputGruPolicy": MultiInputGruPolicy,
     }
+    _acting_networks = ()
     policy: MlpGruPolicy
     q_net: GruQNetwork  # type: ignore[assignment]
     q_net_target: GruQNetwork  # type: ignore[assignment]
@@ -77,7 +76,7 @@ class RecurrentDDQN(DQN):
         target_update_interval: Interval = 32,
         exploration_final_eps: float = 0.15,
         double_q: bool = True,
-        loss: str = "mse",
+        loss: Loss | str = "mse",
         **kwargs: Any,
     ) -> None:
         self.sequence_length = sequence_length
@@ -105,6 +104,78 @@ class RecurrentDDQN(DQN):
             **kwargs,
         )
 
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        """Take ``gradient_steps`` gradient steps, each on a batch of sequences of its own."""
+        buffer = self._prepare_training()
+        assert isinstance(buffer, PartitionedReplayBuffer)
+        if shortcut := self._shortcut(fast.SequenceTraining.of, self):
+            return self._log_training(shortcut.train(buffer, gradient_steps, batch_size))
+        self.policy.set_training_mode(True)
+        losses = []
+        for _ in range(gradient_steps):
+            batch = buffer.draw_sequences(batch_size, self._vec_normalize_env)
+            with th.no_grad():
+                target_q = self._unroll(self.q_net_target, batch)
+            loss, priorities = self._loss(
+                batch, target_q, self.reward_scale, getattr(buffer, "unclipping", None)
+            )
+            losses.append(check_loss(loss.item()))
+
+            self.policy.optimizer.zero_grad()
+            loss.backward()
+            th.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm)
+            self.policy.optimizer.step()
+
+            if buffer.prioritized:
+                buffer.update_priorities(batch.handles, priorities)
+        self.policy.set_training_mode(False)
+        self._log_training(losses)
+
+    def _loss(
+        self,
+        batch: SequenceBatch,
+        target_q: th.Tensor,
+        reward_scale: th.Tensor | float,
+        unclipping: th.Tensor | float | None,
+    ) -> tuple[th.Tensor, th.Tensor]:
+        """Return the loss, and a priority for each sequence."""
+        length = len(batch.mask)
+        q_values = self._unroll(self.q_net, batch, learning_steps=length)
+        actions = batch.actions[self.burn_in : self.burn_in + length].long()
+        values = q_values[:length].gather(-1, actions).squeeze(-1)
+        next_values = greedy_values(target_q, q_values.detach() if self.double_q else None).squeeze(-1)
+        next_values = next_values.gather(0, batch.next_steps)
+        targets = td_targets(batch.rewards / reward_scale, batch.dones, batch.discounts, next_values)
+        # The mean is over real steps, however much padding the batch has.
+        weights = batch.mask * batch.weights.T / batch.mask.float().mean()
+        loss = td_loss(find_loss(self.loss), values, targets, weights, unclipping)
+        return loss, sequence_priorities(targets - values.detach(), batch.mask)
+
+    def _unroll(
+        self, network: GruQNetwork, batch: SequenceBatch, learning_steps: int | None = None
+    ) -> th.Tensor:
+        """Return the Q-values after the burn-in. Only the first ``learning_steps`` carry gradients."""
+        actions, states = batch.actions[..., 0].long(), batch.states
+
+        def run(start: int, stop: int, states: th.Tensor) -> Unrolled:
+            window = map_observations(lambda part: part[start:stop], batch.observations)
+            return network(window, actions[start : stop - 1] if stop - start > 1 else None, states)
+
+        start, end = self.burn_in, len(actions) + 1
+        if start > 0:
+            with th.no_grad():
+                refreshed = network.next_states(run(0, start, states), actions[start - 1])
+                states = th.where(batch.burned_in[:, None], refreshed, states)
+        if learning_steps is None:
+            return run(start, end, states).q_values
+        stop = start + learning_steps
+        learned = run(start, stop, states)
+        if not self.double_q:
+            return learned.q_values
+        with th.no_grad():  # the remaining steps only choose the actions to bootstrap from
+            rest = run(stop, end, network.next_states(learned, actions[stop - 1]))
+        return th.cat([learned.q_values, rest.q_values])
+
     @property
     def reward_scale(self) -> float:
         """What rewards are divided by; multiply Q-values by it to get the task's units."""
@@ -124,39 +195,6 @@ class RecurrentDDQN(DQN):
         explore = None if deterministic else self._explore
         return self.policy.predict(observation, state, episode_start, deterministic, explore)
 
-    def _check_settings(self) -> None:
-        super()._check_settings()
-        self.scale_rewards = choice("scale_rewards", self.scale_rewards, (False, True))
-        self.sequence_length = whole_number("sequence_length", self.sequence_length, 1)
-        self.burn_in = whole_number(
-            "burn_in (at most sequence_length)", self.burn_in, 0, self.sequence_length
-        )
-
-    def _find_augment(self) -> NoReturn:
-        raise ValueError("RecurrentDDQN cannot augment, as stored states would not match: leave it out")
-
-    def _check_policy(self) -> None:
-        if not issubclass(self.policy_class, MlpGruPolicy):
-            raise ValueError(f"RecurrentDDQN needs one of {', '.join(self.policy_aliases)}, or a subclass")
-
-    def _choose_buffer(self) -> tuple[type[ReplayBuffer], dict[str, Any]]:
-        buffer_class, kwargs = self.replay_buffer_class, self.replay_buffer_kwargs
-        if buffer_class is None:
-            buffer_class, kwargs = PartitionedReplayBuffer, {"rule": "uniform", **kwargs}
-        if not issubclass(buffer_class, PartitionedReplayBuffer):
-            raise ValueError(
-                f"{buffer_class.__name__} holds no sequences: use PartitionedReplayBuffer, "
-                "PrioritizedReplayBuffer or the default"
-            )
-        return buffer_class, replay.pass_on(
-            kwargs,
-            n_steps=self.n_steps,
-            gamma=self.gamma,
-            sequence_length=self.sequence_length,
-            burn_in=self.burn_in,
-            state_size=self.policy.state_size,
-        )
-
     def _on_env_reset(self) -> None:
         super()._on_env_reset()
         self._last_states = np.zeros((self.n_envs, self.policy.state_size), np.float32)
@@ -165,19 +203,23 @@ class RecurrentDDQN(DQN):
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        # The network runs even for a random action, because the state must advance.
-        warming_up = self.num_timesteps < learning_starts
-        actions, self._next_states, inputs = self.policy.step(
-            obs_as_tensor(self._last_obs, self.device),  # type: ignore[arg-type]
-            self._last_states,
-            (lambda greedy: self._random_actions(n_envs)) if warming_up else self._explore,
-        )
+        if self.num_timesteps < learning_starts:
+            actions = np.array([self.action_space.sample() for _ in range(n_envs)])
+        else:
+            actions = self.predict(self._last_obs, state=(self._last_states[None],), deterministic=False)[0]  # type: ignore[arg-type]
+        self._advance(lambda greedy: actions)
+        return actions, actions
+
+    def _advance(self, choose: Explore) -> np.ndarray:
+        """Move the states on by the actions that ``choose`` makes of the greedy ones, and return those."""
+        observations = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
+        actions, self._next_states, inputs = self.policy.step(observations, self._last_states, choose)
         if self.q_net.scaler is not None:
             self._unseen_inputs.append(inputs[0])
             if len(self._unseen_inputs) == _STEPS_PER_SCALER_UPDATE:
                 self.q_net.scaler.update(th.cat(self._unseen_inputs))
                 self._unseen_inputs.clear()
-        return actions, actions
+        return actions
 
     def _store_transition(
         self,
@@ -199,68 +241,39 @@ class RecurrentDDQN(DQN):
             self._largest_reward = max(self._largest_reward, float(abs(reward).max()))
             self._returns[dones.astype(bool)] = 0
 
-    def _lessons(self, gradient_steps: int, batch_size: int) -> Iterator[Lesson]:
-        buffer = self.replay_buffer
-        assert isinstance(buffer, PartitionedReplayBuffer)
-        steps = buffer.burn_in + buffer.sequence_length + buffer.n_steps
-        for batches in replay.plan_draws(buffer, gradient_steps, batch_size, steps):
-            batch = buffer.draw_sequences(batch_size, self._vec_normalize_env, batches=batches)
-            sequences = _Sequences(
-                batch.observations, batch.actions[..., 0].long(), batch.states[None], batch.burned_in[None]
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        self.scale_rewards = choice("scale_rewards", self.scale_rewards, (False, True))
+        self.sequence_length = whole_number("sequence_length", self.sequence_length, 1)
+        self.burn_in = whole_number(
+            "burn_in (at most sequence_length)", self.burn_in, 0, self.sequence_length
+        )
+
+    def _find_augment(self) -> NoReturn:
+        raise ValueError("RecurrentDDQN cannot augment, as stored states would not match: leave it out")
+
+    def _policy_to_build(self) -> type[DQNPolicy]:
+        if not issubclass(self.policy_class, MlpGruPolicy):
+            raise ValueError(f"RecurrentDDQN needs one of {', '.join(self.policy_aliases)}, or a subclass")
+        return self.policy_class
+
+    def _choose_buffer(self) -> tuple[type[ReplayBuffer], dict[str, Any]]:
+        buffer_class, kwargs = self.replay_buffer_class, self.replay_buffer_kwargs
+        if buffer_class is None:
+            buffer_class, kwargs = PartitionedReplayBuffer, {"rule": "uniform", **kwargs}
+        if not issubclass(buffer_class, PartitionedReplayBuffer):
+            raise ValueError(
+                f"{buffer_class.__name__} holds no sequences: use PartitionedReplayBuffer, "
+                "PrioritizedReplayBuffer or the default"
             )
-            with th.no_grad():
-                target_q = self._unroll(self.q_net_target, sequences)
-            rewards = batch.rewards / self.reward_scale
-            outcomes = (rewards, batch.dones, batch.discounts, batch.next_steps, batch.mask)
-            fields = (tuple(sequences), target_q, *outcomes, batch.weights.T)
-            for arguments in replay.split(fields, batches, axis=1):
-                yield Lesson(arguments, batch.handles)
-
-    def _unroll(
-        self, network: GruQNetwork, sequences: _Sequences, learning_steps: int | None = None
-    ) -> th.Tensor:
-        """Return the Q-values after the burn-in. Only the first ``learning_steps`` carry gradients."""
-        observations, actions, states, burned_in = sequences
-
-        def run(start: int, stop: int, states: th.Tensor) -> Any:
-            window = map_observations(lambda part: part[start:stop], observations)
-            return network(window, actions[start : stop - 1] if stop - start > 1 else None, states)
-
-        start, end, states = self.burn_in, len(actions) + 1, states[0]
-        if start > 0:
-            with th.no_grad():
-                refreshed = network.next_states(run(0, start, states), actions[start - 1])
-                states = th.where(burned_in.T, refreshed, states)
-        if learning_steps is None:
-            return run(start, end, states).q_values
-        stop = start + learning_steps
-        learned = run(start, stop, states)
-        if not self.double_q:
-            return learned.q_values
-        with th.no_grad():  # the remaining steps only choose the actions to bootstrap from
-            rest = run(stop, end, network.next_states(learned, actions[stop - 1]))
-        return th.cat([learned.q_values, rest.q_values])
-
-    def _loss(  # type: ignore[override]
-        self,
-        sequences: tuple[Any, ...],
-        target_q: th.Tensor,
-        rewards: th.Tensor,
-        dones: th.Tensor,
-        discounts: th.Tensor,
-        next_steps: th.Tensor,
-        mask: th.Tensor,
-        weights: th.Tensor,
-    ) -> tuple[th.Tensor, th.Tensor | None]:
-        inputs, length = _Sequences(*sequences), len(mask)
-        q_values = self._unroll(self.q_net, inputs, length)
-        actions = inputs.actions[self.burn_in : self.burn_in + length, :, None]
-        values = q_values[:length].gather(-1, actions).squeeze(-1)
-        next_values = greedy_values(target_q, q_values.detach() if self.double_q else None).squeeze(-1)
-        targets = td_targets(rewards, dones, discounts, next_values.gather(0, next_steps))
-        # The mean is over real steps, however much padding the batch has.
-        loss = td_loss(values, targets, mask * weights / mask.float().mean(), self.loss)
-        return loss, sequence_priorities(targets - values.detach(), mask)
+        return buffer_class, replay.pass_on(
+            kwargs,
+            n_steps=self.n_steps,
+            gamma=self.gamma,
+            sequence_length=self.sequence_length,
+            burn_in=self.burn_in,
+            state_size=self.policy.state_size,
+        )
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_next_states", "_unseen_inputs"]

@@ -2,30 +2,31 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from sb3_mrm.buffers.engine import MAX_BATCH_ROWS
 from sb3_mrm.buffers.settings import MAX_BUFFER_SIZE, MAX_WINDOW
 from sb3_mrm.checks import real_number, whole_number
 
-Interval = int | tuple[int, str] | Sequence[Any]
+Interval = int | tuple[int, str] | Sequence[int | str]
+Choice = TypeVar("Choice")
 
 
-def choice(name: str, value: Any, choices: Sequence[Any]) -> Any:
+def choice(name: str, value: object, choices: Sequence[Choice]) -> Choice:
     """Return the one of the choices that ``value`` is, in any letter case."""
     folded = value.lower() if isinstance(value, str) else value
     if folded not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
-    return folded
+    return choices[choices.index(folded)]
 
 
-def as_interval(name: str, value: Any) -> int | tuple[int, str]:
+def as_interval(name: str, value: object) -> int | tuple[int, str]:
     """Return an interval as a number of steps, or as a ``(count, unit)`` tuple."""
     if not isinstance(value, (tuple, list)):
         return whole_number(name, value, 1)
     if len(value) != 2:
         raise ValueError(f"{name} must be a number of steps or a pair such as (5, 'episode'), not {value!r}")
-    unit: Any = getattr(value[1], "value", value[1])  # SB3 keeps the unit of `train_freq` as an enum
+    unit = getattr(value[1], "value", value[1])  # SB3 keeps the unit of `train_freq` as an enum
     return whole_number(name, value[0], 1), choice(f"The unit of {name}", unit, ("step", "episode"))
 
 

@@ -5,13 +5,13 @@ They need observations that are zero at the centre. ``ScaleObservation`` makes t
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 
 Rows = tuple[th.Tensor, th.Tensor, th.Tensor]
+Augment = Callable[[th.Tensor, th.Tensor, th.Tensor], Rows]
 
 _ENTRIES_PER_BALL = 4
 
@@ -48,7 +48,7 @@ def is_centred(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Box) and len(space.shape) == 1 and np.allclose(space.low, -space.high)
 
 
-def check_symmetry(augment: Callable[..., Any], observations: spaces.Space, actions: spaces.Space) -> None:
+def check_symmetry(augment: Augment, observations: spaces.Space, actions: spaces.Space) -> None:
     """Refuse one of this module's functions on spaces where its transitions would be false."""
     needs = [(reverse, 2), (mirror, 4), (mirror_and_shuffle, 4)]
     for function, count in needs:

@@ -10,7 +10,6 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_mrm.dqn import replay
 from sb3_mrm.rules import BUILT_IN_RULES, Transition
 from sb3_mrm.rules.paper import ball_avoider_12
 
@@ -55,7 +54,7 @@ class MixDistance(BaseCallback):
 
     def _distance(self) -> float:
         model: Any = self.model
-        batch, _, _ = replay.draw(model.replay_buffer, _PAPER_BATCH, 1, None)
+        batch = model.replay_buffer.sample(_PAPER_BATCH)
         rows = batch.actions[:, 0].tolist(), batch.next_observations.cpu().numpy(), batch.dones[:, 0].tolist()
         counts: Counter[str] = Counter()
         for action, next_obs, ended in zip(*rows, strict=True):

@@ -93,7 +93,7 @@ def test_the_loss_sees_the_augmented_rows(double_q):
 @pytest.mark.parametrize("augment", [mirror, "sb3_mrm.dqn.symmetries.mirror"])
 def test_a_loaded_model_goes_on_augmenting(augment, tmp_path):
     build(DQN, "sb3_mrm/BallAvoiderRelative-v0", augment=augment).learn(20).save(tmp_path / "model")
-    assert DQN.load(tmp_path / "model")._augment is mirror
+    assert DQN.load(tmp_path / "model")._current_augment() is mirror
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,8 @@ def behaviour(model):
     for observation in OBSERVATIONS:
         action, state = model.predict(observation, state, deterministic=True)
         actions.append(int(action))
-    weights = sum(parameter.abs().sum().item() for parameter in model.policy.parameters())
+    parameters = [*model.q_net.parameters(), *model.q_net_target.parameters()]
+    weights = sum(parameter.abs().sum().item() for parameter in parameters)
     return {"actions": actions, "weights": round(weights, 2), "steps": model.num_timesteps}
 
 

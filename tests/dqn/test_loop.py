@@ -12,7 +12,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_mrm import DQN, PartitionedReplayBuffer, PrioritizedReplayBuffer
-from sb3_mrm.dqn.stepping import step_function
+from sb3_mrm.dqn.fast import Collecting
 from tests.dqn.helpers import (
     ALGORITHMS,
     AwkwardExtractor,
@@ -57,27 +57,12 @@ def test_a_greedy_run_stores_logs_and_shows_callbacks_what_sb3s_does(n_envs, nor
         runs.append((watch.seen, stored, model._episode_num, dict(model.logger.name_to_value)))
     for (*stock, stock_names), (*ours, our_names) in zip(runs[0][0], runs[1][0], strict=True):
         np.testing.assert_equal(ours, stock)
-        assert set(stock_names) - set(our_names) <= {"idx", "done"}  # SB3's loop variables
+        assert set(stock_names) <= set(our_names)
     np.testing.assert_equal(runs[1][1:], runs[0][1:])
 
 
-class SB3WithOurDice(sb3.DQN):
-    """SB3's DQN, using NumPy's random numbers in the order that ours does."""
-
-    def _setup_model(self):
-        super()._setup_model()
-        buffer = self.replay_buffer
-        buffer.sample = lambda n, env: buffer._get_samples((np.random.random(n) * buffer.size()).astype(int))
-
-    def _sample_action(self, learning_starts, action_noise, n_envs):
-        if self.num_timesteps < learning_starts or np.random.random() < self.exploration_rate:
-            actions = (np.random.random(1) * self.action_space.n).astype(int)
-        else:
-            actions = self.predict(self._last_obs, deterministic=True)[0]
-        return actions, actions
-
-
-def test_a_whole_run_equals_sb3s_given_the_same_random_numbers():
+@pytest.mark.parametrize("fast", [False, True])
+def test_a_whole_run_in_one_env_equals_sb3s_from_the_same_seed(fast):
     settings = {
         "train_freq": 16,
         "gradient_steps": 8,
@@ -86,9 +71,15 @@ def test_a_whole_run_equals_sb3s_given_the_same_random_numbers():
         "exploration_fraction": 0.8,
         "learning_rate": lambda left: 1e-3 * left,
     }
-    models = [build(each, "MountainCar-v0", **settings).learn(320) for each in (SB3WithOurDice, DQN)]
+    stock = build(sb3.DQN, "MountainCar-v0", **settings).learn(320)
+    models = stock, build(DQN, "MountainCar-v0", fast=fast, **settings).learn(320)
     np.testing.assert_equal(*(model.replay_buffer.actions for model in models))
     assert_same_weights(*(model.policy for model in models), rtol=1e-3, atol=1e-4)
+
+
+def step_function(env):
+    model = build(DQN, env, "MultiInput" if isinstance(env.observation_space, spaces.Dict) else "Mlp")
+    return model._shortcut(Collecting.of, model, env, model.replay_buffer).step
 
 
 def test_steps_are_safe_from_envs_that_reuse_their_objects():

@@ -75,5 +75,6 @@ def test_learning_is_dqns_and_leaves_the_second_network_alone():
     for model in (mixed, plain):
         np.random.seed(0)
         model.train(5, 8)
-    assert_same_weights(mixed.policy, plain.policy)
+    assert_same_weights(mixed.q_net, plain.q_net)
+    assert_same_weights(mixed.q_net_target, plain.q_net_target)
     assert th.equal(weights_of(mixed.q_net_second), start)

@@ -31,13 +31,16 @@ def frozen(env, steps=0, **kwargs):
     return model.learn(steps) if steps else model
 
 
+def loss_of(model, batch):
+    with th.no_grad():
+        target_q = model._unroll(model.q_net_target, batch)
+    model.q_net.train()  # cuDNN differentiates a GRU in no other mode
+    return model._loss(batch, target_q, model.reward_scale, None)
+
+
 def learn_from(model, batch):
     """Return the loss, gradients and priorities that one gradient step on the batch computes."""
-    model.replay_buffer.draw_sequences = lambda *_, **__: batch
-    (lesson,) = model._lessons(1, len(batch.states))
-    del model.replay_buffer.draw_sequences
-    model.q_net.train()  # cuDNN differentiates a GRU in no other mode
-    loss, priorities = model._loss(*lesson.arguments)
+    loss, priorities = loss_of(model, batch)
     return loss, th.autograd.grad(loss, list(model.q_net.parameters())), priorities
 
 
@@ -136,9 +139,7 @@ def test_the_burn_in_refreshes_a_stale_state_without_gradients():
     model = frozen(Counter(100), 30)
     batch = model.replay_buffer.draw_sequences(16)
     batch.observations.requires_grad_()
-    model.replay_buffer.draw_sequences = lambda *_, **__: batch
-    (lesson,) = model._lessons(1, 16)
-    loss = model._loss(*lesson.arguments)[0]
+    loss = loss_of(model, batch)[0]
     reached = th.autograd.grad(loss, batch.observations)[0].abs().sum((1, 2)) > 0
     assert reached.tolist() == [False] * 2 + [True] * 4 + [False] * 2
     shifted = batch.observations.detach().clone()
@@ -205,14 +206,6 @@ def test_weights_scale_each_sequences_loss():
         for weights in ([1.0, 0.0], [0.0, 1.0], [2.0, 3.0])
     )
     assert first != second and both == pytest.approx(2 * first + 3 * second)
-
-
-def test_drawing_batches_together_equals_learning_from_them_in_turn():
-    model = frozen(Counter(7), 28)
-    joined = model.replay_buffer.draw_sequences(4, batches=2)
-    model.replay_buffer.draw_sequences = lambda *_, **__: joined
-    priorities = [model._loss(*lesson.arguments)[1] for lesson in model._lessons(2, 4)]
-    th.testing.assert_close(th.cat(priorities), learn_from(model, joined)[2])
 
 
 def test_the_papers_network():

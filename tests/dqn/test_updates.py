@@ -7,20 +7,18 @@ import pytest
 import stable_baselines3 as sb3
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.utils import obs_as_tensor
 from torch import nn
 
 from sb3_mrm import DQN, PartitionedReplayBuffer, PrioritizedReplayBuffer
-from sb3_mrm.dqn import replay
-from sb3_mrm.dqn.networks import QFunction
-from sb3_mrm.dqn.targets import greedy_values, sequence_priorities, td_loss, td_targets
+from sb3_mrm.dqn.fast import TransitionTraining
+from sb3_mrm.dqn.fast.guard import Guard
+from sb3_mrm.dqn.fast.networks import QFunction
+from sb3_mrm.dqn.losses import greedy_values, huber, mse, sequence_priorities, td_loss, td_targets
 from tests.dqn.helpers import (
     DEVICES,
     AwkwardExtractor,
-    Counter,
     Noise,
     assert_same_weights,
     build,
@@ -86,8 +84,9 @@ def train_alike(*models, steps=12):
         },
     ],
 )
-def test_updates_equal_sb3s(kwargs, device):
-    stock, ours, _ = twins(device, **kwargs)
+@pytest.mark.parametrize("fast", [False, True])
+def test_updates_equal_sb3s(kwargs, device, fast):
+    stock, ours, _ = twins(device, {"fast": fast}, **kwargs)
     before = weights_of(ours.q_net)
     train_alike(stock, ours)
     assert (weights_of(ours.q_net) - before).abs().max() > 1e-3
@@ -111,6 +110,7 @@ def test_compiled_updates_equal_sb3s(device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_updates_follow_changes_made_between_them(device):
     stock, ours, _ = twins(device)
+    function = QFunction(Guard(), ours.q_net)
     donor = build(sb3.DQN, seed=5, device=device).learn(40)
     changes = [
         lambda model: model.set_parameters(copy.deepcopy(donor.get_parameters())),
@@ -125,7 +125,7 @@ def test_updates_follow_changes_made_between_them(device):
         train_alike(stock, ours, steps=2)
         assert_same_weights(ours.policy, stock.policy, **CLOSE)
         expected = stock.q_net(th.as_tensor(observations, device=device)).numpy(force=True)
-        np.testing.assert_allclose(ours._online.evaluate(observations), expected, **CLOSE)
+        np.testing.assert_allclose(function.evaluate(observations), expected, **CLOSE)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -139,7 +139,7 @@ def test_a_hook_on_a_parameter_sees_every_step(device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_any_number_of_batch_sizes_gives_the_networks_values(device):
     network = build(DQN, device=device).q_net
-    function = QFunction(network)
+    function = QFunction(Guard(), network)
     batches = [th.randn(rows, 4, device=device) for rows in [*range(1, 12), 1, 1]]
     values = [function.detached(batch) for batch in batches]
     th.testing.assert_close(values, [network(batch) for batch in batches], **CLOSE)
@@ -151,7 +151,7 @@ def test_a_held_value_and_inference_mode_do_not_disturb_training(device):
     used, fresh = (build(DQN, device=device) for _ in range(2))
     held = used.q_net(th.ones(1, 4, device=device))
     with th.inference_mode():
-        used._online.detached(th.ones(8, 4, device=device))
+        used._shortcut(TransitionTraining.of, used)._online.detached(th.ones(8, 4, device=device))
     for model in (used, fresh):
         model.set_random_seed(0)
         model.replay_buffer.add(np.ones((1, 4)), np.ones((1, 4)), np.ones(1), 1, False, [{}])
@@ -171,10 +171,10 @@ def test_hooks_are_called():
 
 
 @pytest.mark.parametrize("rows", [1, 5, 300])
-def test_plain_networks_skip_the_modules_and_agree_with_them(rows):
+def test_perceptrons_skip_the_modules_and_agree_with_them(rows):
     network = build(DQN).q_net
-    function, observations = QFunction(network), np.random.default_rng(0).normal(size=(rows, 4))
-    assert function.is_plain
+    function, observations = QFunction(Guard(), network), np.random.default_rng(0).normal(size=(rows, 4))
+    assert function.is_perceptron
     expected = network(th.as_tensor(observations)).detach().numpy()
     np.testing.assert_allclose(function.evaluate(observations), expected, **CLOSE)
 
@@ -184,8 +184,8 @@ def test_plain_networks_skip_the_modules_and_agree_with_them(rows):
 def test_dict_networks_agree_with_their_modules(rows, last):
     space = spaces.Dict([("z", spaces.Box(0, 1, (2,), np.float64)), ("a", last)])
     network = build(DQN, Noise(space), "MultiInput").q_net
-    function = QFunction(network)
-    assert function.is_plain == isinstance(last, spaces.Box)
+    function = QFunction(Guard(), network)
+    assert function.is_perceptron == isinstance(last, spaces.Box)
     observations = {key: np.stack([space[key].sample() for _ in range(rows)]) for key in ("a", "z")}
     expected = network(obs_as_tensor(observations, "cpu")).detach().numpy()
     np.testing.assert_allclose(function.evaluate(observations), expected, **CLOSE)
@@ -232,20 +232,6 @@ def test_weights_and_priorities_equal_a_plain_loop(buffer_class, kwargs):
     np.testing.assert_allclose(model.replay_buffer.priorities(label), buffer.priorities(label), **CLOSE)
 
 
-@pytest.mark.parametrize("steps", [18, 90])
-def test_our_draws_from_sb3s_buffer_are_its_rows_equally_often(steps):
-    buffer = build(DQN, make_vec_env(Counter, 3), buffer_size=36).learn(steps).replay_buffer
-    assert type(buffer) is ReplayBuffer
-
-    def counts(batch):
-        return th.cat([field.float() for field in batch[:5]], 1).unique(dim=0, return_counts=True)
-
-    rows, ours = counts(replay.draw(buffer, 10_000, 2, None)[0])
-    stock_rows, stock = counts(buffer.sample(20_000))
-    assert th.equal(rows, stock_rows)
-    np.testing.assert_allclose(ours, stock, rtol=0.2)
-
-
 def test_targets_by_hand():
     target_q, online_q = th.tensor([[1.0, 4.0], [3.0, 2.0]]), th.tensor([[9.0, 0.0], [0.0, 9.0]])
     assert greedy_values(target_q).tolist() == [[4], [3]]
@@ -257,9 +243,9 @@ def test_targets_by_hand():
 
 def test_losses_by_hand():
     values, targets = th.tensor([[3.0], [0.5], [0.0], [1.0]], requires_grad=True), th.zeros(4, 1)
-    assert td_loss(values, targets, None, "huber") == (2.5 + 0.125 + 0.5) / 4
-    assert td_loss(values, targets, None, "mse") == (9 + 0.25 + 1) / 4
-    td_loss(values, targets, th.tensor([[1.0], [0.0], [0.0], [0.0]]), "mse").backward()
+    assert td_loss(huber, values, targets) == (2.5 + 0.125 + 0.5) / 4
+    assert td_loss(mse, values, targets) == (9 + 0.25 + 1) / 4
+    td_loss(mse, values, targets, th.tensor([[1.0], [0.0], [0.0], [0.0]])).backward()
     assert values.grad.tolist() == [[6 / 4], [0], [0], [0]]
     errors, mask = th.tensor([[-4.0], [2.0], [100.0]]), th.tensor([[True], [True], [False]])
     assert sequence_priorities(errors, mask).item() == pytest.approx(0.9 * 4 + 0.1 * 3)

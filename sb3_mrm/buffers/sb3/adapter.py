@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch as th
+from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from torch.nn import functional as F
 
 from sb3_mrm.buffers.batches import Batch
@@ -73,6 +74,20 @@ class _Ticket:
         if errors and self._update_priorities is not None:
             combined = errors[0] if len(errors) == 1 else th.stack(errors).abs().mean(dim=0)
             self._update_priorities(self._handles, combined)
+
+
+def untrack(samples: Batch | ReplayBufferSamples) -> tuple[th.Tensor, th.Tensor, np.ndarray]:
+    """A weighted sample's plain rewards, weights and handles, for an algorithm that applies them itself."""
+    rewards = samples.rewards
+    if isinstance(samples, Batch):
+        return rewards, samples.weights, samples.handles
+    if not (isinstance(rewards, TrackedTensor) and rewards.ticket.fits(rewards, rewards)):
+        raise RuntimeError(
+            "This buffer's sample() has lost its rows' weights. Compute the rewards from those of "
+            "super().sample() with PyTorch, one for each row, or return a Batch as draw() does."
+        )
+    rewards.ticket._adapter.has_reached_a_loss = True
+    return rewards._plain(), rewards.ticket._weights, rewards.ticket._handles
 
 
 class TrackedTensor(th.Tensor):

@@ -1,6 +1,6 @@
-"""Calling, copying and initialising Q-networks."""
+"""Calling a Q-network without PyTorch's module machinery, which costs more than a small one's arithmetic."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -13,9 +13,9 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 
-from sb3_mrm.dqn.cuda_graphs import CudaGraphs
-
-Observation = np.ndarray | dict[str, np.ndarray]
+from sb3_mrm.dqn.fast.cuda_graphs import CudaGraphs
+from sb3_mrm.dqn.fast.guard import Guard
+from sb3_mrm.dqn.observations import Observation, count_rows, map_observations
 
 # Multiplications per call up to which NumPy's lower overhead wins, and its BLAS starts no threads.
 _NUMPY_LIMIT = 200_000
@@ -23,47 +23,49 @@ _ZERO = np.zeros((), np.float32)
 
 
 class QFunction:
-    """Calls a Q-network, skipping PyTorch's module machinery if it is a stock ReLU perceptron.
+    """Computes a stock ReLU perceptron from its parameters, and calls any other network as a module.
 
-    Any other network (a custom extractor or activation, a subclass, hooks) is called as a module.
-
-    :param network: the network, whose parameters are shared and may change at any time
+    :param network: has no hooks. Its parameters are shared, and their values may change at any time.
     """
 
-    def __init__(self, network: QNetwork) -> None:
+    def __init__(self, guard: Guard, network: QNetwork) -> None:
         self.network = network
         self.parameters: list[th.Tensor] = list(network.parameters())
-        self.device = network.device
-        self.is_plain = _is_plain(network)
-        self._keys = list(getattr(network.features_extractor, "extractors", ())) if self.is_plain else []
+        self.is_perceptron = _is_perceptron(guard, network)
+        self._keys = list(getattr(network.features_extractor, "extractors", ())) if self.is_perceptron else []
         self._layers = _in_pairs(self.parameters)
-        on_numpy = self.is_plain and self.device.type == "cpu"
-        self._numpy_rows = _NUMPY_LIMIT // sum(map(th.numel, self.parameters)) if on_numpy else 0
-        self._graphs = CudaGraphs() if self.is_plain and self.device.type == "cuda" else None
+        self._numpy_rows = _NUMPY_LIMIT // sum(map(th.numel, self.parameters)) if self.is_perceptron else 0
+        self._graphs = CudaGraphs()
         self._addresses: list[int] = []
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
 
     def __call__(self, observations: PyTorchObs) -> th.Tensor:
-        if not self.is_plain:
+        if not self.is_perceptron:
             return self.network(observations)
         if isinstance(observations, dict):
             values = th.cat([observations[key].float().flatten(1) for key in self._keys], 1)
         else:
-            values = observations.float().flatten(1)
+            is_ready = observations.ndim == 2 and observations.dtype is th.float32
+            values = observations if is_ready else observations.float().flatten(1)
         for weight, bias in self._layers[:-1]:
             values = nn.functional.linear(values, weight, bias).relu_()
         return nn.functional.linear(values, *self._layers[-1])
 
+    @property
+    def is_recordable(self) -> bool:
+        """Whether it launches the same GPU kernels on every batch. CUDA graphs take no dicts."""
+        return self.is_perceptron and self.parameters[0].is_cuda and not self._keys
+
     def detached(self, observations: PyTorchObs) -> th.Tensor:
         """Return the Q-values without gradients."""
         with th.no_grad():
-            if self._graphs is None:
+            if not self.is_recordable:
                 return self(observations)
             return self._graphs.call(self, [observations], self.parameters).clone()
 
     @contextmanager
     def fresh_parameters(self) -> Iterator[list[th.Tensor]]:
-        """Compute a plain network from aliases of its parameters, which no earlier result is linked to."""
+        """Compute a perceptron from aliases of its parameters, which no earlier result is linked to."""
         aliases = [each.detach().requires_grad_(each.requires_grad) for each in self.parameters]
         self._layers = _in_pairs(aliases)
         try:
@@ -73,21 +75,22 @@ class QFunction:
 
     def set_training_mode(self, mode: bool) -> None:
         """Switch dropout and batch normalisation, if the network can have any."""
-        if not self.is_plain and self.network.training != mode:
+        if not self.is_perceptron and self.network.training != mode:
             self.network.set_training_mode(mode)
 
     def evaluate(self, observations: Observation) -> np.ndarray:
         """Return the Q-values of a batch of observations, in evaluation mode."""
-        if self._numpy_rows and isinstance(observations, dict):
+        if count_rows(observations) > self._numpy_rows or not self.parameters[0].is_cpu:
+            self.set_training_mode(False)
+            tensors = obs_as_tensor(map_observations(np.array, observations), self.parameters[0].device)
+            return self.detached(tensors).cpu().numpy()
+        if isinstance(observations, dict):
             parts = [observations[key].reshape(len(observations[key]), -1) for key in self._keys]
             observations = np.concatenate(parts, axis=1, dtype=np.float32)
-        if not self._numpy_rows or len(observations) > self._numpy_rows:
-            self.set_training_mode(False)
-            return self.detached(obs_as_tensor(observations, self.device)).cpu().numpy()
         addresses = list(map(th.Tensor.data_ptr, self.parameters))
         if addresses != self._addresses:  # the arrays are views, so only new storage outdates them
-            self._addresses = addresses
             self._arrays = [(w.detach().numpy().T, b.detach().numpy()[None]) for w, b in self._layers]
+            self._addresses = addresses
         values = np.asarray(observations, np.float32).reshape(len(observations), -1)
         for index, (weight, bias) in enumerate(self._arrays):
             if index:
@@ -101,42 +104,20 @@ def _in_pairs(parameters: list[th.Tensor]) -> list[tuple[th.Tensor, th.Tensor]]:
     return list(zip(parameters[::2], parameters[1::2], strict=False))
 
 
-def _is_plain(network: QNetwork) -> bool:
-    if type(network) is not QNetwork:
+def _is_perceptron(guard: Guard, network: QNetwork) -> bool:
+    if type(network) is not QNetwork or not guard.is_stock(network, "extract_features"):
         return False
     space = network.observation_space
     parts: list[spaces.Space] = [space]
     extractor: list[type] = [FlattenExtractor]
-    if isinstance(space, spaces.Dict) and network.device.type == "cpu":  # CUDA graphs take no dicts
+    if isinstance(space, spaces.Dict):
         parts, extractor = list(space.values()), [CombinedExtractor, nn.ModuleDict]
-    if not all(isinstance(part, spaces.Box) and not is_image_space(part) for part in parts):
-        return False
     modules = list(network.modules())
     stock: list[type] = [QNetwork, *extractor, *[nn.Flatten] * len(parts), nn.Sequential]
     stock += [nn.Linear, nn.ReLU] * len(network.net_arch) + [nn.Linear]
     return (
-        [type(module) for module in modules] == stock
-        and all(module.bias is not None for module in modules if isinstance(module, nn.Linear))
-        and not any(
-            m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or "forward" in vars(m)
-            for m in modules
-        )
+        all(isinstance(part, spaces.Box) and not is_image_space(part) for part in parts)
+        and [type(module) for module in modules] == stock
+        and len(network.q_net) == len(list(network.parameters())) - 1 == 2 * len(network.net_arch) + 1
+        and all(guard.is_stock(module, "forward") for module in modules)
     )
-
-
-@th.no_grad()
-def blend(source: list[th.Tensor], destination: list[th.Tensor], ratio: float) -> None:
-    """Set ``destination`` to ``ratio * source + (1 - ratio) * destination``."""
-    if destination and ratio == 1:
-        th._foreach_copy_(destination, source)
-    elif destination:
-        th._foreach_lerp_(destination, source, ratio)
-
-
-def glorot_init(modules: Iterable[nn.Module]) -> None:
-    """Give trainable dense and convolutional layers Glorot-uniform weights and zero biases, as Keras does."""
-    for module in modules:
-        if isinstance(module, (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)) and module.weight.requires_grad:
-            nn.init.xavier_uniform_(module.weight)
-            if module.bias is not None:
-                nn.init.zeros_(module.bias)

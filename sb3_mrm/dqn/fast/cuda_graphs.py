@@ -50,7 +50,7 @@ class CudaGraphs:
         recording.graph.replay()
         return recording.outputs
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[()]]:
         return CudaGraphs, ()  # a copy has other weights
 
 

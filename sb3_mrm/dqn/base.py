@@ -1,0 +1,198 @@
+"""What the algorithms share apart from their method: checking settings, building, logging and saving."""
+
+import io
+import pathlib
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.utils import get_parameters_by_name
+from stable_baselines3.dqn.policies import DQNPolicy
+from stable_baselines3.her import HerReplayBuffer
+from torch import nn
+
+from sb3_mrm.buffers.sb3.fit import check_fit, follow_model
+from sb3_mrm.checks import find_function, real_number, whole_number
+from sb3_mrm.dqn import replay
+from sb3_mrm.dqn.fast.guard import FastPath
+from sb3_mrm.dqn.gru_policies import MlpGruPolicy
+from sb3_mrm.dqn.loop import TrainingLoop, epsilon_schedule
+from sb3_mrm.dqn.losses import LOSSES, Loss, find_loss
+from sb3_mrm.dqn.settings import as_interval, choice, within_limits
+from sb3_mrm.dqn.symmetries import Augment, check_symmetry
+from sb3_mrm.files import reading, save_whole
+
+FORMAT_VERSION = 2  # In format 1, QMixDQN's second network is beside its policy.
+SelfDQN = TypeVar("SelfDQN", bound="BaseDQN")
+File = str | pathlib.Path | io.BufferedIOBase
+
+
+class BaseDQN(TrainingLoop):
+    """The attributes are set by :class:`~sb3_mrm.DQN`, which describes them."""
+
+    double_q: bool
+    loss: Loss | str
+    weight_init: str
+    compile: bool
+    augment: Augment | str | None
+    format_version: int
+    _augment_found: tuple[Augment | str | None, Augment | None] = (None, None)
+
+    def save(
+        self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
+    ) -> None:
+        """Save as SB3 does. An existing file is replaced only once the new one is complete."""
+        save_whole(super().save, "zip", path, exclude, include)
+
+    @classmethod
+    def load(cls: type[SelfDQN], path: File, *args: Any, **kwargs: Any) -> SelfDQN:
+        """Load as SB3 does, naming a file that is cut short."""
+        with reading(path):
+            return super().load(path, *args, **kwargs | within_limits(kwargs))
+
+    def save_replay_buffer(self, path: File) -> None:
+        """Save the buffer, replacing an existing file as :meth:`save` does."""
+        save_whole(super().save_replay_buffer, "pkl", path)
+
+    def load_replay_buffer(self, path: File, truncate_last_traj: bool = True) -> None:
+        """Load a buffer as SB3 does, keeping the current one if the saved one does not fit the model."""
+        current = self.replay_buffer
+        try:
+            with reading(path):
+                super().load_replay_buffer(path, truncate_last_traj)
+            assert self.replay_buffer is not None
+            check_fit(self.replay_buffer, self, replaces=current)
+        except Exception:
+            self.replay_buffer = current
+            raise
+        replay.close_windows(self.replay_buffer)
+
+    def _check_settings(self) -> None:
+        """Check and tidy the settings; ``load`` can override any of them, so the constructor is too early."""
+        if self.format_version > FORMAT_VERSION:
+            raise ValueError("This model was saved by a later release of sb3_mrm: upgrade to load it")
+        self.format_version = FORMAT_VERSION
+        if self.action_space.start != 0:  # type: ignore[attr-defined]
+            raise ValueError(f"Actions must start at 0, unlike {self.action_space}: shift them in a wrapper")
+        if find_loss(self.loss) is LOSSES.get(str(self.loss).lower()):
+            self.loss = str(self.loss).lower()
+        self.weight_init = choice("weight_init", self.weight_init, ("default", "glorot"))
+        for name in ("double_q", "compile", "fast"):
+            setattr(self, name, choice(name, getattr(self, name), (False, True)))
+        if self.compile and not self.fast:
+            raise ValueError("compile=True is a shortcut, which fast=False rules out: leave one of them out")
+        for name in ("buffer_size", "batch_size", "n_steps"):  # `custom_objects` can replace them too
+            setattr(self, name, whole_number(name, getattr(self, name), 1))
+        self.learning_starts = int(real_number("learning_starts", self.learning_starts, 0))
+        self.gradient_steps = whole_number("gradient_steps", self.gradient_steps, -1)
+        for name in ("gamma", "tau", "exploration_initial_eps", "exploration_final_eps"):
+            setattr(self, name, real_number(name, getattr(self, name), 0, 1))
+        for name in ("train_freq", "target_update_interval"):
+            setattr(self, name, as_interval(name, getattr(self, name)))
+        self._convert_train_freq()
+        self._current_augment()
+        if isinstance(self.target_update_interval, int) and self.n_envs > self.target_update_interval:
+            warnings.warn(
+                f"The number of environments used is greater than the target network update interval "
+                f"({self.n_envs} > {self.target_update_interval}), so it is updated after every step.",
+                stacklevel=2,
+            )
+
+    def _get_policy_from_name(self, policy_name: str) -> type[BasePolicy]:
+        if policy_name not in self.policy_aliases:
+            known = ", ".join(self.policy_aliases)
+            raise ValueError(f"{type(self).__name__} has no policy {policy_name!r}: use one of {known}")
+        return self.policy_aliases[policy_name]
+
+    def _policy_to_build(self) -> type[DQNPolicy]:
+        if issubclass(self.policy_class, MlpGruPolicy):
+            raise ValueError(f"{self.policy_class.__name__} needs RecurrentDDQN, not {type(self).__name__}")
+        return self.policy_class  # type: ignore[return-value]
+
+    def _setup_model(self) -> None:
+        """SB3's, except that the policy comes first: a buffer of sequences needs the size of its state."""
+        self._check_settings()
+        self._setup_lr_schedule()
+        self.set_random_seed(self.seed)
+        self._fast_path = FastPath()
+        self.exploration_schedule = epsilon_schedule(self, self.exploration_initial_eps)
+        self.policy = self._policy_to_build()(
+            self.observation_space,
+            self.action_space,
+            self.lr_schedule,
+            **self.policy_kwargs,  # type: ignore[arg-type]
+        ).to(self.device)
+        self._create_aliases()
+        if self.weight_init == "glorot":
+            self.q_net.apply(_glorot_init)
+            self.q_net_target.load_state_dict(self.q_net.state_dict())
+        self.batch_norm_stats = get_parameters_by_name(self.q_net, ["running_"])
+        self.batch_norm_stats_target = get_parameters_by_name(self.q_net_target, ["running_"])
+        if self.replay_buffer is None:
+            buffer_class, kwargs = self._choose_buffer()
+            if issubclass(buffer_class, HerReplayBuffer):
+                assert self.env is not None, "You must pass an environment when using `HerReplayBuffer`"
+                kwargs["env"] = self.env
+            self.replay_buffer = buffer_class(
+                self.buffer_size,
+                self.observation_space,
+                self.action_space,
+                device=self.device,
+                n_envs=self.n_envs,
+                optimize_memory_usage=self.optimize_memory_usage,
+                **kwargs,
+            )
+
+    def _choose_buffer(self) -> tuple[type[ReplayBuffer], dict[str, Any]]:
+        buffer_class, kwargs = self.replay_buffer_class, self.replay_buffer_kwargs
+        if kwargs.get("sequence_length") is not None:
+            raise ValueError(f"{type(self).__name__} learns from transitions: use RecurrentDDQN instead")
+        return replay.choose_buffer(buffer_class, kwargs, self.observation_space, self.n_steps, self.gamma)
+
+    def _current_augment(self) -> Augment | None:
+        if self.augment is not self._augment_found[0]:
+            self._augment_found = self.augment, None if self.augment is None else self._find_augment()
+        return self._augment_found[1]
+
+    def _find_augment(self) -> Augment:
+        function = find_function("augment", self.augment)
+        check_symmetry(function, self.observation_space, self.action_space)
+        return function
+
+    def _augmented(self, batch: replay.Minibatch) -> replay.Minibatch:
+        augment = self._current_augment()
+        return replay.Minibatch(*augment(*batch[:3]), *batch[3:]) if augment else batch  # type: ignore[arg-type]
+
+    def _on_env_reset(self) -> None:
+        super()._on_env_reset()
+        self._current_augment()
+
+    def _prepare_training(self) -> ReplayBuffer:
+        """Bring the learning rate and the buffer up to date with the model, and return the buffer."""
+        self._update_learning_rate(self.policy.optimizer)
+        buffer = self.replay_buffer
+        assert buffer is not None, "The replay buffer is not defined"
+        if hasattr(buffer, "n_steps"):
+            follow_model(buffer, self)
+        if hasattr(buffer, "set_progress"):
+            buffer.set_progress(1 - self._current_progress_remaining)
+        return buffer
+
+    def _log_training(self, losses: Sequence[float]) -> None:
+        self._n_updates += len(losses)
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        self.logger.record("train/loss", sum(losses) / max(len(losses), 1))
+
+    def _excluded_save_params(self) -> list[str]:
+        rebuilt = ["_fast_path", "_augment_found", "batch_norm_stats", "batch_norm_stats_target"]
+        return [*super()._excluded_save_params(), *rebuilt]
+
+
+def _glorot_init(module: nn.Module) -> None:
+    """Give a trainable dense or convolutional layer Glorot-uniform weights and zero biases, as Keras does."""
+    if isinstance(module, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d) and module.weight.requires_grad:
+        nn.init.xavier_uniform_(module.weight)
+        if module.bias is not None:
+            nn.init.zeros_(module.bias)

@@ -1,0 +1,133 @@
+"""Acting, stepping and storing without SB3's checks and deep copies."""
+
+from collections import OrderedDict
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
+
+from sb3_mrm.buffers import PartitionedReplayBuffer
+from sb3_mrm.dqn.fast.guard import Guard
+from sb3_mrm.dqn.fast.networks import QFunction
+from sb3_mrm.dqn.observations import Observation
+
+if TYPE_CHECKING:
+    from sb3_mrm.dqn import DQN
+
+_IMMUTABLE = (type(None), bool, int, float, str, np.number, np.bool_)
+_BUFFERS = (ReplayBuffer, DictReplayBuffer, PartitionedReplayBuffer)  # whose `add` changes no argument
+
+
+class Collecting:
+    """Stands in for both the model and its env in ``collect_rollouts``."""
+
+    def __init__(self, guard: Guard, model: "DQN", env: VecEnv, buffer: ReplayBuffer) -> None:
+        self._model: Any = model
+        self._networks = [QFunction(guard, getattr(model, name)) for name in model._acting_networks]
+        self._env = env
+        self._is_bare = type(env) is DummyVecEnv and guard.is_stock(env, "step", "step_async", "step_wait")
+        self._adds_as_given = guard.is_stock(buffer, "add") and type(buffer).add in [
+            each.add for each in _BUFFERS
+        ]
+        self._writes_rows = type(buffer).add is ReplayBuffer.add and isinstance(
+            env.observation_space, spaces.Box
+        )
+
+    @classmethod
+    def of(cls, guard: Guard, model: "DQN", env: VecEnv, buffer: ReplayBuffer) -> "Collecting | None":
+        policy = guard.attribute(model, "policy")
+        networks = [guard.attribute(model, name) for name in model._acting_networks]
+        applies = (
+            guard.is_stock(model, "predict", "_sample_action", "_store_transition", "_on_step")
+            and guard.is_stock(policy, "predict", "_predict", "obs_to_tensor", "set_training_mode")
+            and guard.item(policy._modules, "q_net") is model.q_net
+            and all(guard.is_stock(each, "_predict") and guard.is_unhooked(each) for each in networks)
+        )
+        return cls(guard, model, env, buffer) if applies else None
+
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None, n_envs: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        model, networks = self._model, self._networks
+        if model.num_timesteps < learning_starts:
+            return model._sample_action(learning_starts, action_noise, n_envs)
+        if not networks:  # RecurrentDDQN: `predict` would repeat the pass that advances the state
+            actions = model._advance(model._explore)
+        elif len(networks) == 2:
+            actions = model._mixed_actions(*(each.evaluate(model._last_obs) for each in networks))
+        elif n_envs > 1:
+            actions = model._explore(networks[0].evaluate(model._last_obs).argmax(1))
+        elif np.random.random() < model.exploration_rate:
+            actions = np.array([model.action_space.sample()])
+        else:
+            actions = networks[0].evaluate(model._last_obs).argmax(1)
+        return actions, actions
+
+    def step(self, actions: np.ndarray) -> VecEnvStepReturn:
+        return _step_in_process(self._env, actions) if self._is_bare else self._env.step(actions)  # type: ignore[arg-type]
+
+    def _store_transition(
+        self,
+        buffer: ReplayBuffer,
+        actions: np.ndarray,
+        new_obs: Observation,
+        rewards: np.ndarray,
+        dones: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        model = self._model
+        ended = [index for index, done in enumerate(dones.tolist()) if done]
+        is_simple = self._networks and self._adds_as_given and not model._vec_normalize_env
+        if is_simple and self._writes_rows and not buffer.optimize_memory_usage:
+            row = buffer.pos
+            buffer.observations[row], buffer.next_observations[row] = model._last_obs, new_obs
+            buffer.actions[row, :, 0], buffer.rewards[row] = actions, rewards
+            buffer.dones[row] = buffer.timeouts[row] = 0.0
+            for index in ended:
+                buffer.next_observations[row, index] = infos[index].get(
+                    "terminal_observation", new_obs[index]
+                )
+                buffer.dones[row, index] = 1.0
+                timed_out = infos[index].get("TimeLimit.truncated", False)
+                buffer.timeouts[row, index] = timed_out and buffer.handle_timeout_termination
+            buffer.pos = (row + 1) % buffer.buffer_size
+            buffer.full |= buffer.pos == 0
+        elif is_simple and not ended:
+            buffer.add(model._last_obs, new_obs, actions, rewards, dones, infos)  # type: ignore[arg-type]
+        else:
+            return model._store_transition(buffer, actions, new_obs, rewards, dones, infos)
+        model._last_original_obs, model._last_obs = model._last_obs, new_obs
+
+
+def _step_in_process(vec_env: DummyVecEnv, actions: np.ndarray) -> VecEnvStepReturn:
+    parts: dict[Any, np.ndarray] = vec_env.buf_obs
+    whole, rewards, dones = parts.get(None), vec_env.buf_rews, vec_env.buf_dones
+    infos = []
+    for index, env in enumerate(vec_env.envs):
+        observation, rewards[index], terminated, truncated, info = env.step(actions[index])
+        dones[index] = done = terminated or truncated
+        vec_env.buf_infos[index] = info = _copy(info)
+        info["TimeLimit.truncated"] = truncated and not terminated
+        if done:
+            info["terminal_observation"] = _copy(observation)
+            observation, vec_env.reset_infos[index] = env.reset()
+        if whole is None:
+            for key, part in parts.items():
+                part[index] = observation[key]
+        else:
+            whole[index] = observation
+        infos.append(info)
+    copies = OrderedDict((key, part.copy()) for key, part in parts.items()) if whole is None else whole.copy()
+    return copies, rewards.copy(), dones.copy(), infos
+
+
+def _copy(value: Any) -> Any:
+    """``deepcopy``, quicker for what an info or an observation usually holds."""
+    if type(value) is dict:
+        return {key: each if isinstance(each, _IMMUTABLE) else _copy(each) for key, each in value.items()}
+    return value.copy() if type(value) is np.ndarray and not value.dtype.hasobject else deepcopy(value)

@@ -1,0 +1,199 @@
+"""The algorithms' ``train()``, with direct draws and passes, and one target pass for several batches."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.torch_layers import FlattenExtractor
+from stable_baselines3.common.type_aliases import PyTorchObs
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_mrm.buffers import PartitionedReplayBuffer
+from sb3_mrm.dqn import replay
+from sb3_mrm.dqn.fast.guard import Guard
+from sb3_mrm.dqn.fast.networks import QFunction
+from sb3_mrm.dqn.fast.update import LossFunction, Updater, steps_only_the_network
+from sb3_mrm.dqn.losses import check_loss, find_loss, greedy_values, huber, mse, td_loss, td_targets
+from sb3_mrm.dqn.replay import Minibatch
+
+if TYPE_CHECKING:
+    from sb3_mrm.dqn import DQN, RecurrentDDQN
+
+# The arguments of a step's loss function, before the unclipping, and the handles of its rows.
+Steps = Iterator[tuple[tuple[Any, ...], np.ndarray | None]]
+
+# The kernels behind `torch.nn.functional`, whose argument checks cost more than a small batch's loss.
+_MEAN_LOSSES: dict[Callable, str] = {huber: "smooth_l1_loss", mse: "mse_loss"}
+_MEAN = 1  # their code for that reduction
+# Limits on one pass of the target network, which should stay in the processor's cache.
+_MAX_ROWS = 512
+_MAX_OBSERVATION_ENTRIES = 2**17
+
+
+class Training(ABC):
+    """Gradient steps on networks that have no hooks."""
+
+    _fixed_loss: Callable | None = None
+
+    def __init__(self, guard: Guard, model: "DQN", loss_function: LossFunction) -> None:
+        self._model = model
+        self._online, self._target = QFunction(guard, model.q_net), QFunction(guard, model.q_net_target)
+        self._updater = Updater(guard, model, self._online, loss_function)
+        is_flat = type(model.q_net_target.features_extractor) is FlattenExtractor
+        self._may_draw_ahead = self._updater.is_fused and (is_flat or self._target.is_perceptron)
+
+    @classmethod
+    def of(cls, guard: Guard, model: "DQN") -> "Training | None":
+        applies = (
+            all(guard.is_unhooked(guard.attribute(model, name)) for name in ("q_net", "q_net_target"))
+            and steps_only_the_network(guard, model)
+            and guard.is_stock(model.policy, "set_training_mode")
+        )
+        return cls(guard, model) if applies else None  # type: ignore[call-arg]
+
+    def train(self, buffer: ReplayBuffer, gradient_steps: int, batch_size: int) -> list[float]:
+        """Return each step's loss."""
+        model, losses = self._model, []
+        unclipping = getattr(buffer, "unclipping", None)
+        if unclipping is not None and (self._updater.is_compiled or self._online.is_recordable):
+            unclipping = th.full((), unclipping, device=model.device)  # a number would be built in
+        at_once = self._batches_at_once(buffer, batch_size) if gradient_steps > 1 else 1
+        for done in range(0, gradient_steps, at_once):
+            for arguments, handles in self._steps(buffer, batch_size, min(at_once, gradient_steps - done)):
+                self._online.set_training_mode(True)
+                loss, errors = self._updater.step(
+                    (*arguments, unclipping), model.max_grad_norm, self._fixed_loss
+                )
+                losses.append(loss)
+                if handles is not None:
+                    buffer.update_priorities(handles, errors)  # type: ignore[attr-defined]
+        self._online.set_training_mode(False)
+        return [check_loss(float(loss)) for loss in losses]
+
+    def _batches_at_once(self, buffer: ReplayBuffer, batch_size: int) -> int:
+        """Batches can be drawn ahead only if no step between them could change them or their targets."""
+        is_fixed = self._model._shortcut(_stock_draw, buffer) and not getattr(buffer, "prioritized", False)
+        if not (is_fixed and self._may_draw_ahead) or self._target.network.training:
+            return 1
+        length = getattr(buffer, "sequence_length", None)
+        steps = buffer.burn_in + length + buffer.n_steps if length else 1  # type: ignore[attr-defined]
+        rows = _MAX_OBSERVATION_ENTRIES // (spaces.flatdim(buffer.observation_space) * steps)
+        return max(min(_MAX_ROWS, rows) // batch_size, 1)
+
+    @abstractmethod
+    def _steps(self, buffer: Any, batch_size: int, count: int) -> Steps:
+        """Draw ``count`` batches, and yield each after the previous one's step was taken."""
+
+
+class TransitionTraining(Training):
+    def __init__(self, guard: Guard, model: "DQN") -> None:
+        super().__init__(guard, model, self._loss)
+        self._row_loss = find_loss(guard.attribute(model, "loss"))
+        if self._row_loss in (huber, mse):
+            self._fixed_loss = getattr(th._C._nn, _MEAN_LOSSES[self._row_loss])
+
+    def _steps(self, buffer: ReplayBuffer, batch_size: int, count: int) -> Steps:
+        model = self._model
+        draw, env = model._shortcut(_stock_draw, buffer) or replay.sample, model._vec_normalize_env
+        batches = [model._augmented(draw(buffer, batch_size, env, model.gamma)) for _ in range(count)]
+        target_qs = self._target.detached(_join([batch.next_observations for batch in batches]))
+        for batch, target_q in zip(
+            batches, target_qs.chunk(count) if count > 1 else [target_qs], strict=True
+        ):
+            self._online.set_training_mode(False)
+            online_q = self._online.detached(batch.next_observations) if model.double_q else None
+            targets = td_targets(
+                batch.rewards, batch.dones, batch.discounts, greedy_values(target_q, online_q)
+            )
+            yield (batch.observations, batch.actions, targets, batch.weights), batch.handles
+
+    def _loss(
+        self,
+        observations: PyTorchObs,
+        actions: th.Tensor,
+        targets: th.Tensor,
+        weights: th.Tensor | None,
+        unclipping: th.Tensor | float | None,
+    ) -> tuple[th.Tensor, th.Tensor | None]:
+        values = self._online(observations).gather(1, actions)
+        if self._fixed_loss and weights is None and unclipping is None:
+            return self._fixed_loss(values, targets, _MEAN), None
+        return td_loss(self._row_loss, values, targets, weights, unclipping), targets - values.detach()
+
+
+class SequenceTraining(Training):
+    _model: "RecurrentDDQN"
+
+    def __init__(self, guard: Guard, model: "RecurrentDDQN") -> None:
+        super().__init__(guard, model, lambda *arguments: model._loss(*arguments))
+
+    def _steps(self, buffer: PartitionedReplayBuffer, batch_size: int, count: int) -> Steps:
+        model, axes = self._model, {"observations": 1, "actions": 1, "states": 0, "burned_in": 0}
+        batches = [buffer.draw_sequences(batch_size, model._vec_normalize_env) for _ in range(count)]
+        inputs = {name: _join([getattr(each, name) for each in batches], axis) for name, axis in axes.items()}
+        with th.no_grad():
+            target_qs = model._unroll(model.q_net_target, batches[0]._replace(**inputs))
+        reward_scale = th.tensor(model.reward_scale)  # a number would be compiled in
+        for batch, target_q in zip(batches, target_qs.chunk(count, 1), strict=True):
+            yield (batch, target_q, reward_scale), batch.handles if buffer.prioritized else None
+
+
+def _join(parts: list[Any], axis: int = 0) -> PyTorchObs:
+    if isinstance(parts[0], dict):
+        return {key: _join([part[key] for part in parts], axis) for key in parts[0]}  # type: ignore[misc]
+    return th.cat(parts, axis) if len(parts) > 1 else parts[0]
+
+
+def copy_to_target(guard: Guard, model: "DQN") -> Callable[[float], object] | None:
+    """``polyak_update`` of the target network's parameters, in one call."""
+    networks = [guard.attribute(model, name) for name in ("q_net_target", "q_net")]
+    if not all(map(guard.is_unhooked, networks)):
+        return None
+    lerp = partial(guard.attribute(th, "_foreach_lerp_"), *(list(each.parameters()) for each in networks))
+    return th.no_grad()(lambda tau: lerp(tau))
+
+
+def _stock_draw(guard: Guard, buffer: ReplayBuffer) -> Callable[..., Minibatch] | None:
+    """The quickest equal of ``replay.sample``, for a buffer that samples as its stock class does."""
+    if not guard.is_stock(buffer, "sample", "_get_samples", "to_torch"):
+        return None
+    if isinstance(buffer, PartitionedReplayBuffer):
+        return _draw_from_ours if guard.is_stock(buffer, "draw", "draw_sequences") else None
+    is_usual = type(buffer) is ReplayBuffer and guard.is_stock(buffer, "_normalize_obs", "_normalize_reward")
+    return _sample_uniformly if is_usual and not buffer.optimize_memory_usage else replay.sample
+
+
+def _draw_from_ours(
+    buffer: PartitionedReplayBuffer, n: int, env: VecNormalize | None, gamma: float
+) -> Minibatch:
+    batch = buffer.draw(n, env)
+    weights, handles = (
+        batch.weights if buffer.weighted else None,
+        batch.handles if buffer.prioritized else None,
+    )
+    discounts = gamma if batch.discounts is None else batch.discounts
+    return Minibatch(batch.observations, batch.actions.long(), *batch[2:5], discounts, weights, handles)
+
+
+def _sample_uniformly(buffer: ReplayBuffer, n: int, env: VecNormalize | None, gamma: float) -> Minibatch:
+    """SB3's rows from SB3's random numbers, without its two-axis indexing and second copy."""
+    if env is not None:
+        return replay.sample(buffer, n, env, gamma)
+    rows = np.random.randint(0, buffer.size(), n)
+    if buffer.n_envs > 1:
+        rows = rows * buffer.n_envs + np.random.randint(0, buffer.n_envs, n)
+    shape, column = (-1, *buffer.observations.shape[2:]), rows[:, None]
+    arrays = (
+        buffer.observations.reshape(shape).take(rows, 0),
+        buffer.actions.take(column).astype(np.int64, copy=False),
+        buffer.next_observations.reshape(shape).take(rows, 0),
+        buffer.dones.take(column) * (1 - buffer.timeouts.take(column)),
+        buffer.rewards.take(column),
+    )
+    to_tensor = th.from_numpy if buffer.device.type == "cpu" else partial(th.as_tensor, device=buffer.device)
+    return Minibatch(*map(to_tensor, arrays), gamma)  # type: ignore[call-arg, arg-type]

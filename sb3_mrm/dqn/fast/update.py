@@ -1,0 +1,169 @@
+"""One gradient step, compiled or replayed as a CUDA graph where it can be, with Adam in one kernel.
+
+PyTorch's Python wrappers cost more than the arithmetic of a small network, so this file calls the
+autograd engine and the fused Adam kernel directly. The optimiser object still holds all state.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from importlib import import_module
+from operator import attrgetter, itemgetter
+from typing import TYPE_CHECKING, Any
+
+import torch as th
+
+from sb3_mrm.dqn.fast.cuda_graphs import CudaGraphs
+from sb3_mrm.dqn.fast.guard import Guard
+from sb3_mrm.dqn.fast.networks import QFunction
+from sb3_mrm.dqn.losses import check_loss
+
+if TYPE_CHECKING:
+    from sb3_mrm.dqn import DQN
+
+LossFunction = Callable[..., tuple[th.Tensor, th.Tensor | None]]
+Gradients = Sequence[th.Tensor | None]
+# The loss, the TD errors if any are wanted, and the clipped gradients.
+Result = tuple[th.Tensor, th.Tensor | None, Gradients]
+
+_ONE = th.ones(())
+_PRIVATE_NAMES = attrgetter(
+    *("_fused_adam_", "_fused_adamw_", "_foreach_add_", "_foreach_mul"),
+    *("_C._nn.flatten_dense_tensors", "autograd.graph._engine_run_backward"),
+)
+_ADAM_STATE = itemgetter("exp_avg", "exp_avg_sq", "step")
+_OPTIMIZERS = import_module("torch.optim.optimizer")  # torch.optim hides it
+
+
+def steps_only_the_network(guard: Guard, model: "DQN") -> bool:
+    """Tell whether a gradient step concerns the Q-network's parameters alone, and no hook sees it."""
+    policy = guard.attribute(model, "policy")
+    optimizer, parameters = guard.attribute(policy, "optimizer"), list(model.q_net.parameters())
+    _PRIVATE_NAMES(th)  # an AttributeError means the plain path
+    guard.length(groups := guard.attribute(optimizer, "param_groups"))
+    lists = [guard.item(group, "params") for group in groups]
+    return (
+        guard.has_no_hooks([optimizer], "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+        and guard.has_no_hooks([_OPTIMIZERS], "_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
+        and guard.has_no_hooks(parameters, "_backward_hooks", "_post_accumulate_grad_hooks")
+        and sum(map(guard.length, lists)) <= len(parameters)
+        and {parameter for each in lists for parameter in each} <= set(parameters)
+        and guard.is_stock(optimizer, "zero_grad")
+    )
+
+
+class Updater:
+    """Takes gradient steps on a loss function, which maps a batch to the loss and the TD errors."""
+
+    def __init__(self, guard: Guard, model: "DQN", network: QFunction, loss_function: LossFunction) -> None:
+        self._network, self._loss_function = network, loss_function
+        self._optimizer = optimizer = model.policy.optimizer
+        self.is_compiled = guard.attribute(model, "compile")
+        self._differentiate = _compile(_differentiate, model.device) if self.is_compiled else _differentiate
+        self._graphs = CudaGraphs()
+        # A PyTorch scheduler replaces `step`, to count the calls.
+        is_adam = type(optimizer) in (th.optim.Adam, th.optim.AdamW) and len(optimizer.param_groups) == 1
+        self.is_fused = is_adam and guard.is_stock(optimizer, "step")
+
+    def step(
+        self, batch: tuple[Any, ...], max_norm: float, fixed_loss: Hashable = None
+    ) -> tuple[th.Tensor | float, th.Tensor | None]:
+        """Update the parameters, except frozen and unused ones, and return the loss and the TD errors.
+
+        :param fixed_loss: names the loss function's settings, if it always launches the same kernels
+        """
+        network = self._network
+        trainable = [each for each in network.parameters if each.requires_grad]
+        if fixed_loss and network.is_recordable and not self.is_compiled:
+            recordable, settings = partial(self._gradients_for_recording, max_norm), (fixed_loss, max_norm)
+            loss, td_errors, gradients = self._graphs.call(recordable, batch, network.parameters, settings)
+            loss = loss.clone()  # the next replay overwrites it
+        else:
+            loss, td_errors, gradients = self._gradients(batch, trainable, max_norm)
+        # On a CPU this is before the weights are spoilt. A GPU is asked once, after its run of steps.
+        checked = check_loss(loss.item()) if loss.is_cpu else loss
+        if len(trainable) < len(network.parameters):
+            network.network.zero_grad()
+        for parameter, gradient in zip(trainable, gradients, strict=True):
+            parameter.grad = None if gradient is None else gradient.contiguous()
+        if not (self.is_fused and _step_fused_adam(self._optimizer)):
+            self._optimizer.step()
+        return checked, td_errors
+
+    def _gradients(self, batch: tuple[Any, ...], trainable: list[th.Tensor], max_norm: float) -> Result:
+        loss, td_errors, gradients, squared_norm = self._differentiate(
+            self._loss_function, batch, trainable, max_norm < math.inf
+        )
+        if squared_norm is not None:
+            gradients = _clipped(gradients, squared_norm, max_norm)
+        return loss, td_errors, gradients
+
+    def _gradients_for_recording(self, max_norm: float, *batch: th.Tensor | None) -> Result:
+        # A Q-value that the user still holds ties the parameters to a stream that is not being recorded.
+        with self._network.fresh_parameters() as parameters:
+            return self._gradients(batch, [each for each in parameters if each.requires_grad], max_norm)
+
+
+def _clipped(gradients: Gradients, squared_norm: th.Tensor, max_norm: float) -> Gradients:
+    scale: Any
+    if not squared_norm.is_cpu:  # reading the norm would wait for the device
+        scale = (max_norm / (squared_norm.sqrt() + 1e-6)).clamp_(max=1.0)
+    elif not (scale := max_norm / (math.sqrt(squared_norm.item()) + 1e-6)) < 1:
+        return gradients
+    # Not in place: autograd may hand two parameters the same tensor.
+    scaled = iter(th._foreach_mul([each for each in gradients if each is not None], scale))
+    return [None if each is None else next(scaled) for each in gradients]
+
+
+def _compile(function: Callable[..., Any], device: th.device) -> Callable[..., Any]:
+    if th.__version__ < "2.13":
+        raise ValueError(f"compile=True needs PyTorch 2.13, not {th.__version__}: upgrade or leave it out")
+    options = {"triton.cudagraphs": device.type == "cuda", "size_asserts": False, "alignment_asserts": False}
+    # Isolated, or the ninth differently shaped model in a process would silently run uncompiled.
+    compiled = th.compile(function, dynamic=False, options=options, isolate_recompiles=True)  # type: ignore[call-overload]
+    return th._dynamo.config.patch(trace_autograd_ops=True, allow_rnn=True)(compiled)
+
+
+def _differentiate(
+    loss_function: LossFunction, batch: tuple[Any, ...], parameters: list[th.Tensor], with_norm: bool
+) -> tuple[th.Tensor, th.Tensor | None, Gradients, th.Tensor | None]:
+    loss, td_errors = loss_function(*batch)
+    squared_norm = None
+    if th.compiler.is_compiling():
+        gradients = th.autograd.grad(loss, parameters, allow_unused=True)
+        if with_norm:
+            squared_norm = th.stack([each.square().sum() for each in gradients if each is not None]).sum()
+    else:
+        one = _ONE if loss.is_cpu else th.ones_like(loss)
+        gradients = th.autograd.graph._engine_run_backward(
+            (loss,), (one,), False, False, tuple(parameters), True, accumulate_grad=False
+        )
+        if with_norm:
+            flat = th._C._nn.flatten_dense_tensors([each for each in gradients if each is not None])
+            squared_norm = flat.dot(flat)
+    return loss.detach(), td_errors, gradients, squared_norm
+
+
+def _step_fused_adam(optimizer: th.optim.Optimizer) -> bool:
+    """Take the step of a stock Adam or AdamW in one kernel, or return False if the kernel cannot."""
+    group = optimizer.param_groups[0]
+    parameters = [each for each in group["params"] if each.grad is not None]
+    states = [optimizer.state[each] for each in parameters]  # empty until the optimiser has stepped itself
+    if group["amsgrad"] or not (states and all(states) and all(map(th.Tensor.is_contiguous, parameters))):
+        return False
+    if not (on_cpu := parameters[0].is_cpu):
+        if not parameters[0].is_cuda:
+            return False
+        for state in states:  # the kernel reads the count on the device
+            state["step"] = state["step"].to(parameters[0].device)
+    means, variances, steps = zip(*map(_ADAM_STATE, states), strict=True)
+    kernel = th._fused_adamw_ if group["decoupled_weight_decay"] else th._fused_adam_
+    (beta1, beta2), gradients = group["betas"], [each.grad for each in parameters]
+    settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+    with th.no_grad():
+        if on_cpu:
+            th._foreach_add_(steps, _ONE, alpha=1.0)  # a plain 1 would be made a tensor for each
+        else:
+            th._foreach_add_(steps, 1)
+        kernel(parameters, gradients, means, variances, [], steps, beta1=beta1, beta2=beta2, **settings)
+    return True

@@ -1,0 +1,39 @@
+"""The policies of QMixDQN, which hold the second network so that they act alone as the model does."""
+
+from copy import deepcopy
+from functools import cache
+
+import torch as th
+from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
+from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolicy
+
+
+class QMixPolicy(DQNPolicy):
+    """SB3's ``DQNPolicy``, greedy in a mix of two networks' Q-values."""
+
+    second_share: th.Tensor
+
+    def _build(self, lr_schedule: Schedule) -> None:
+        super()._build(lr_schedule)
+        self.q_net_second = deepcopy(self.q_net_target)
+        self.register_buffer("second_share", th.tensor(0.5))
+
+    def _predict(self, obs: PyTorchObs, deterministic: bool = True) -> th.Tensor:
+        return th.lerp(self.q_net(obs), self.q_net_second(obs), self.second_share).argmax(1)
+
+
+class QMixCnnPolicy(CnnPolicy, QMixPolicy):
+    """:class:`QMixPolicy` for images."""
+
+
+class QMixMultiInputPolicy(MultiInputPolicy, QMixPolicy):
+    """:class:`QMixPolicy` for Dict observations."""
+
+
+@cache
+def with_second_network(policy_class: type[DQNPolicy]) -> type[DQNPolicy]:
+    """Return a policy class that is both this one and a :class:`QMixPolicy`."""
+    for known in (policy_class, QMixPolicy, QMixCnnPolicy, QMixMultiInputPolicy):
+        if issubclass(known, QMixPolicy) and issubclass(known, policy_class):
+            return known
+    return type(f"QMix{policy_class.__name__}", (policy_class, QMixPolicy), {})
