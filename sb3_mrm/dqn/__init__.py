@@ -6,6 +6,7 @@ from sb3_mrm.dqn.dqn import DQN
 from sb3_mrm.dqn.gru_policies import CnnGruPolicy, MlpGruPolicy, MultiInputGruPolicy
 from sb3_mrm.dqn.previous_reward import PreviousReward
 from sb3_mrm.dqn.qmix import QMixDQN
+from sb3_mrm.dqn.qmix_policies import QMixPolicy
 from sb3_mrm.dqn.recurrent import RecurrentDDQN
 
 __all__ = [
@@ -18,5 +19,6 @@ __all__ = [
     "MultiInputPolicy",
     "PreviousReward",
     "QMixDQN",
+    "QMixPolicy",
     "RecurrentDDQN",
 ]

@@ -1,9 +1,11 @@
 """Deep Q-learning with SB3's interface."""
 
+import inspect
 from typing import Any
 
 import numpy as np
 import torch as th
+from stable_baselines3 import DQN as StockDQN
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.dqn.policies import DQNPolicy
@@ -14,6 +16,8 @@ from sb3_mrm.dqn.losses import Loss, check_loss, find_loss, greedy_values, td_lo
 from sb3_mrm.dqn.observations import Observation
 from sb3_mrm.dqn.settings import Interval, within_limits
 from sb3_mrm.dqn.symmetries import Augment
+
+_SB3_ARGUMENTS = tuple(inspect.signature(StockDQN).parameters)
 
 
 class DQN(BaseDQN):
@@ -68,34 +72,8 @@ class DQN(BaseDQN):
         augment: Augment | str | None = None,
         fast: bool = True,
     ) -> None:
-        super().__init__(
-            policy,
-            env,
-            learning_rate=learning_rate,
-            buffer_size=buffer_size,
-            learning_starts=learning_starts,
-            batch_size=batch_size,
-            tau=tau,
-            gamma=gamma,
-            train_freq=train_freq,  # type: ignore[arg-type]
-            gradient_steps=gradient_steps,
-            replay_buffer_class=replay_buffer_class,
-            replay_buffer_kwargs=replay_buffer_kwargs,
-            optimize_memory_usage=optimize_memory_usage,
-            n_steps=n_steps,
-            target_update_interval=target_update_interval,  # type: ignore[arg-type]
-            exploration_fraction=exploration_fraction,
-            exploration_initial_eps=exploration_initial_eps,
-            exploration_final_eps=exploration_final_eps,
-            max_grad_norm=max_grad_norm,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            _init_setup_model=False,
-        )
+        given = locals() | {"_init_setup_model": False}
+        super().__init__(**{name: given[name] for name in _SB3_ARGUMENTS if name in given})
         self.double_q = double_q
         self.loss = loss
         self.weight_init = weight_init

@@ -1,5 +1,6 @@
 """DQN that acts on a random mix of two networks (Seo and Sung's weight duplication and weighted Q-mix)."""
 
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -65,14 +66,11 @@ class QMixDQN(DQN):
         deterministic: bool = False,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """Return actions and the state. ``deterministic`` means equal shares and no exploration."""
-        if deterministic:
+        self.policy.explore = self._mixed_actions
+        try:
             return self.policy.predict(observation, state, episode_start, deterministic)
-        self.policy.set_training_mode(False)
-        tensors, vectorized = self.policy.obs_to_tensor(observation)
-        with th.no_grad():
-            first, second = self.q_net(tensors).cpu().numpy(), self.q_net_second(tensors).cpu().numpy()
-        actions = self._mixed_actions(first, second)
-        return (actions if vectorized else actions.squeeze(0)), state
+        finally:
+            self.policy.explore = None
 
     def _mixed_actions(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """Choose each env's action from the two networks' Q-values."""
@@ -135,12 +133,8 @@ class QMixDQN(DQN):
 
     def _setup_model(self) -> None:
         super()._setup_model()
-        self.q_net_second.load_state_dict(self.q_net.state_dict())
+        self.policy.q_net_second = self.q_net_second = deepcopy(self.q_net_target)  # as finally initialised
         self.mixing = self.mixing  # tells the policy
-
-    def _create_aliases(self) -> None:
-        super()._create_aliases()
-        self.q_net_second = self.policy.q_net_second
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "q_net_second"]

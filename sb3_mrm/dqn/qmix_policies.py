@@ -1,10 +1,13 @@
 """The policies of QMixDQN, which hold the second network so that they act alone as the model does."""
 
+from collections.abc import Callable
 from copy import deepcopy
 from functools import cache
+from typing import Any
 
+import numpy as np
 import torch as th
-from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
+from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolicy
 
 
@@ -12,14 +15,19 @@ class QMixPolicy(DQNPolicy):
     """SB3's ``DQNPolicy``, greedy in a mix of two networks' Q-values."""
 
     second_share: th.Tensor
+    # While the model explores, this chooses the actions from the two networks' Q-values.
+    explore: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
 
-    def _build(self, lr_schedule: Schedule) -> None:
-        super()._build(lr_schedule)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         self.q_net_second = deepcopy(self.q_net_target)
         self.register_buffer("second_share", th.tensor(0.5))
 
     def _predict(self, obs: PyTorchObs, deterministic: bool = True) -> th.Tensor:
-        return th.lerp(self.q_net(obs), self.q_net_second(obs), self.second_share).argmax(1)
+        first, second = self.q_net(obs), self.q_net_second(obs)
+        if deterministic or self.explore is None:
+            return th.lerp(first, second, self.second_share).argmax(1)
+        return th.as_tensor(self.explore(first.cpu().numpy(), second.cpu().numpy()), device=first.device)
 
 
 class QMixCnnPolicy(CnnPolicy, QMixPolicy):

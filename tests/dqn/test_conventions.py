@@ -235,6 +235,7 @@ OURS = {"replay_buffer_class": PartitionedReplayBuffer}
     [
         (DQN, {"loss": "l2"}, "'huber', 'mse'"),
         (DQN, {"weight_init": "xavier"}, "glorot"),
+        (DQN, {"compile": True, "fast": False}, "fast=False"),
         (DQN, {"double_q": "false"}, "double_q"),
         (DQN, {"batch_size": 0}, "batch_size"),
         (DQN, {"batch_size": 10**9}, "batch_size"),

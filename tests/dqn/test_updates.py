@@ -11,7 +11,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.utils import obs_as_tensor
 from torch import nn
 
-from sb3_mrm import DQN, PartitionedReplayBuffer, PrioritizedReplayBuffer
+from sb3_mrm import DQN, PartitionedReplayBuffer, PrioritizedReplayBuffer, RecurrentDDQN
 from sb3_mrm.dqn.fast import TransitionTraining
 from sb3_mrm.dqn.fast.guard import Guard
 from sb3_mrm.dqn.fast.networks import QFunction
@@ -19,6 +19,7 @@ from sb3_mrm.dqn.losses import greedy_values, huber, mse, sequence_priorities, t
 from tests.dqn.helpers import (
     DEVICES,
     AwkwardExtractor,
+    Counter,
     Noise,
     assert_same_weights,
     build,
@@ -249,3 +250,38 @@ def test_losses_by_hand():
     assert values.grad.tolist() == [[6 / 4], [0], [0], [0]]
     errors, mask = th.tensor([[-4.0], [2.0], [100.0]]), th.tensor([[True], [True], [False]])
     assert sequence_priorities(errors, mask).item() == pytest.approx(0.9 * 4 + 0.1 * 3)
+
+
+@pytest.mark.parametrize(
+    ("loss", "unclipping", "gradients"),
+    [
+        (huber, None, [2, -0.5]),
+        (huber, 0.0, [2, -0.5]),
+        (huber, 0.5, [6, -0.5]),
+        (huber, th.tensor(1.0), [18, -0.5]),
+        (mse, 1.0, [36, -1]),
+    ],
+)
+def test_unclipping_by_hand(loss, unclipping, gradients):
+    values = th.tensor([9.0, -0.5], requires_grad=True)
+    td_loss(loss, values, th.zeros(2), th.tensor([4.0, 2.0]), unclipping).backward()
+    assert values.grad.tolist() == gradients
+
+
+@pytest.mark.parametrize("algorithm", [DQN, RecurrentDDQN])
+def test_a_buffers_unclipping_reaches_the_loss(algorithm):
+    losses = []
+    for exponent in (0.0, 1.0):
+        buffer_class = type("Unclipping", (PrioritizedReplayBuffer,), {"unclipping": exponent})
+        model = build(algorithm, Counter(), replay_buffer_class=buffer_class, loss="huber", gradient_steps=0)
+        for parameter in model.learn(32).q_net.parameters():
+            parameter.data.zero_()
+        list(model.q_net.parameters())[-1].data[:] = -1000
+        model.train(1, 8)
+        losses.append(model.logger.name_to_value["train/loss"])
+    assert losses[1] / losses[0] == pytest.approx(1000, rel=0.01)
+
+
+def test_a_loss_that_reduces_its_rows_is_refused():
+    with pytest.raises(ValueError, match="one value per row"):
+        build(DQN, loss="torch.nn.functional.l1_loss").learn(12)

@@ -1,6 +1,7 @@
 """The one test of whether a shortcut applies: nothing that it bypasses has been changed."""
 
 from collections.abc import Callable, Iterable, Sized
+from inspect import unwrap
 from itertools import product
 from operator import is_
 from typing import Any, TypeVar
@@ -12,12 +13,13 @@ Shortcut = TypeVar("Shortcut")
 
 _LIBRARIES = ("torch.", "stable_baselines3.", "gymnasium.", "sb3_mrm.")
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = tuple(f"_global{name}" for name in _MODULE_HOOKS)
 
 
 class Guard:
     """Answers questions about objects, and notes each fact that the answers rest on.
 
-    Asking takes a millisecond and is done once. Checking the facts takes microseconds and precedes every use.
+    The questions are asked once. :meth:`holds` then checks the facts, in microseconds.
     """
 
     def __init__(self) -> None:
@@ -61,12 +63,10 @@ class Guard:
 
     def is_stock(self, instance: object, *methods: str) -> bool:
         """Tell whether no user has overridden, patched or replaced these methods."""
-        for name in methods:
-            # Unlike `__module__`, which a wrapper copies, these are the globals of the code that runs.
-            home = getattr(self.attribute(type(instance), name), "__globals__", {}).get("__name__", "")
-            if self.item(vars(instance), name) is not None or not home.startswith(_LIBRARIES):
-                return False
-        return True
+        return all(
+            self.item(vars(instance), name) is None and _is_library_code(self.attribute(type(instance), name))
+            for name in methods
+        )
 
     def has_no_hooks(self, owners: Iterable[object], *names: str) -> bool:
         """Tell whether these tables of hooks are empty in every owner."""
@@ -85,10 +85,14 @@ class Guard:
                     self.item(members, name)
             if isinstance(module, nn.Sequential):
                 self.length(module._modules)
-        unhooked = self.has_no_hooks(network.modules(), *_MODULE_HOOKS)
-        return unhooked and self.has_no_hooks(
-            [nn.modules.module], *(f"_global{each}" for each in _MODULE_HOOKS)
-        )
+        has_no_global_hooks = self.has_no_hooks([nn.modules.module], *_GLOBAL_HOOKS)
+        return has_no_global_hooks and self.has_no_hooks(network.modules(), *_MODULE_HOOKS)
+
+
+def _is_library_code(function: Callable) -> bool:
+    # A user's wrapper may copy a library's `__module__`, and a library's decorator may wrap a user's code.
+    homes = (getattr(each, "__globals__", {}).get("__name__", "") for each in (function, unwrap(function)))
+    return all(home.startswith(_LIBRARIES) for home in homes)
 
 
 class FastPath:

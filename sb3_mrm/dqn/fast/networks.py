@@ -91,7 +91,9 @@ class QFunction:
         if addresses != self._addresses:  # the arrays are views, so only new storage outdates them
             self._arrays = [(w.detach().numpy().T, b.detach().numpy()[None]) for w, b in self._layers]
             self._addresses = addresses
-        values = np.asarray(observations, np.float32).reshape(len(observations), -1)
+        values = observations
+        if values.ndim != 2 or values.dtype is not _ZERO.dtype:
+            values = np.asarray(values, np.float32).reshape(len(values), -1)
         for index, (weight, bias) in enumerate(self._arrays):
             if index:
                 np.maximum(values, _ZERO, out=values)
