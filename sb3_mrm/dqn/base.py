@@ -3,9 +3,10 @@
 import io
 import pathlib
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
+import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.utils import get_parameters_by_name
@@ -83,6 +84,10 @@ class BaseDQN(TrainingLoop):
             setattr(self, name, choice(name, getattr(self, name), (False, True)))
         if self.compile and not self.fast:
             raise ValueError("compile=True is a shortcut, which fast=False rules out: leave one of them out")
+        if self.compile and th.__version__ < "2.13":
+            raise ValueError(
+                f"compile=True needs PyTorch 2.13, not {th.__version__}: upgrade or leave it out"
+            )
         for name in ("buffer_size", "batch_size", "n_steps"):  # `custom_objects` can replace them too
             setattr(self, name, whole_number(name, getattr(self, name), 1))
         self.learning_starts = int(real_number("learning_starts", self.learning_starts, 0))
@@ -118,12 +123,8 @@ class BaseDQN(TrainingLoop):
         self.set_random_seed(self.seed)
         self._fast_path = FastPath()
         self.exploration_schedule = epsilon_schedule(self, self.exploration_initial_eps)
-        self.policy = self._policy_to_build()(
-            self.observation_space,
-            self.action_space,
-            self.lr_schedule,
-            **self.policy_kwargs,  # type: ignore[arg-type]
-        ).to(self.device)
+        spaces = self.observation_space, self.action_space
+        self.policy = self._policy_to_build()(*spaces, self.lr_schedule, **self.policy_kwargs).to(self.device)  # type: ignore[arg-type]
         self._create_aliases()
         if self.weight_init == "glorot":
             self.q_net.apply(_glorot_init)
@@ -137,8 +138,7 @@ class BaseDQN(TrainingLoop):
                 kwargs["env"] = self.env
             self.replay_buffer = buffer_class(
                 self.buffer_size,
-                self.observation_space,
-                self.action_space,
+                *spaces,
                 device=self.device,
                 n_envs=self.n_envs,
                 optimize_memory_usage=self.optimize_memory_usage,
@@ -180,10 +180,10 @@ class BaseDQN(TrainingLoop):
             buffer.set_progress(1 - self._current_progress_remaining)
         return buffer
 
-    def _log_training(self, losses: Sequence[float]) -> None:
-        self._n_updates += len(losses)
+    def _log_training(self, gradient_steps: int, total_loss: float) -> None:
+        self._n_updates += gradient_steps
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        self.logger.record("train/loss", sum(losses) / max(len(losses), 1))
+        self.logger.record("train/loss", total_loss / max(gradient_steps, 1))
 
     def _excluded_save_params(self) -> list[str]:
         rebuilt = ["_fast_path", "_augment_found", "batch_norm_stats", "batch_norm_stats_target"]

@@ -72,7 +72,7 @@ class DQN(BaseDQN):
         augment: Augment | str | None = None,
         fast: bool = True,
     ) -> None:
-        given = locals() | {"_init_setup_model": False}
+        given: dict[str, Any] = locals() | {"_init_setup_model": False}
         super().__init__(**{name: given[name] for name in _SB3_ARGUMENTS if name in given})
         self.double_q = double_q
         self.loss = loss
@@ -89,8 +89,8 @@ class DQN(BaseDQN):
         """Take ``gradient_steps`` gradient steps, each on a batch of its own."""
         buffer = self._prepare_training()
         if shortcut := self._shortcut(fast.TransitionTraining.of, self):
-            return self._log_training(shortcut.train(buffer, gradient_steps, batch_size))
-        losses = []
+            return self._log_training(gradient_steps, shortcut.train(buffer, gradient_steps, batch_size))
+        total_loss = 0.0
         for _ in range(gradient_steps):
             batch = self._augmented(replay.sample(buffer, batch_size, self._vec_normalize_env, self.gamma))
 
@@ -105,7 +105,7 @@ class DQN(BaseDQN):
             values = self.q_net(batch.observations).gather(1, batch.actions)
             unclipping = getattr(buffer, "unclipping", None)
             loss = td_loss(find_loss(self.loss), values, targets, batch.weights, unclipping)
-            losses.append(check_loss(loss.item()))
+            total_loss += check_loss(loss.item())
 
             self.policy.optimizer.zero_grad()
             loss.backward()
@@ -115,7 +115,7 @@ class DQN(BaseDQN):
             if batch.handles is not None:
                 buffer.update_priorities(batch.handles, targets - values.detach())  # type: ignore[attr-defined]
         self.policy.set_training_mode(False)
-        self._log_training(losses)
+        self._log_training(gradient_steps, total_loss)
 
     def predict(
         self,

@@ -91,9 +91,8 @@ class TrainingLoop(StockDQN):
         callback.on_rollout_start()
         shortcut = self._shortcut(fast.Collecting.of, self, env, replay_buffer)
         while should_collect_more_steps(train_freq, num_collected_steps, num_collected_episodes):
-            actions, buffer_actions = (shortcut or self)._sample_action(
-                learning_starts, action_noise, env.num_envs
-            )
+            agent = shortcut or self
+            actions, buffer_actions = agent._sample_action(learning_starts, action_noise, env.num_envs)
             new_obs, rewards, dones, infos = (shortcut or env).step(actions)
             self.num_timesteps += env.num_envs
             num_collected_steps += 1
@@ -104,9 +103,8 @@ class TrainingLoop(StockDQN):
                 shortcut = self._shortcut(fast.Collecting.of, self, env, replay_buffer)
 
             self._update_info_buffer(infos, dones)
-            (shortcut or self)._store_transition(
-                replay_buffer, buffer_actions, new_obs, rewards, dones, infos
-            )  # type: ignore[arg-type]
+            agent = shortcut or self
+            agent._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)  # type: ignore[arg-type]
             self._episodes_just_ended = 0
             for idx, done in enumerate(dones.tolist()):  # noqa: B007 (callbacks may read both)
                 self._episodes_just_ended += bool(done)
@@ -125,7 +123,7 @@ class TrainingLoop(StockDQN):
         return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, True)
 
     def _shortcut(self, build: Callable[..., Shortcut | None], *subjects: object) -> Shortcut | None:
-        """Return one of the shortcuts in ``fast`` if it applies now. Each only repeats the code after it."""
+        """Return one of the shortcuts in ``fast`` if it applies now. It only repeats plain code, faster."""
         return self._fast_path.find(build, *subjects) if self.fast else None
 
     def _setup_learn(

@@ -20,4 +20,6 @@ def map_observations(
 
 
 def count_rows(observations: Observation | PyTorchObs) -> int:
-    return len(next(iter(observations.values())) if isinstance(observations, dict) else observations)
+    if isinstance(observations, dict):
+        return max(map(len, observations.values()))
+    return len(observations)

@@ -10,7 +10,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.running_mean_std import RunningMeanStd
-from stable_baselines3.common.type_aliases import GymEnv, Schedule
+from stable_baselines3.common.type_aliases import GymEnv, PyTorchObs, Schedule
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.dqn.policies import DQNPolicy
 
@@ -109,9 +109,9 @@ class RecurrentDDQN(DQN):
         buffer = self._prepare_training()
         assert isinstance(buffer, PartitionedReplayBuffer)
         if shortcut := self._shortcut(fast.SequenceTraining.of, self):
-            return self._log_training(shortcut.train(buffer, gradient_steps, batch_size))
+            return self._log_training(gradient_steps, shortcut.train(buffer, gradient_steps, batch_size))
         self.policy.set_training_mode(True)
-        losses = []
+        total_loss = 0.0
         for _ in range(gradient_steps):
             batch = buffer.draw_sequences(batch_size, self._vec_normalize_env)
             with th.no_grad():
@@ -119,7 +119,7 @@ class RecurrentDDQN(DQN):
             loss, priorities = self._loss(
                 batch, target_q, self.reward_scale, getattr(buffer, "unclipping", None)
             )
-            losses.append(check_loss(loss.item()))
+            total_loss += check_loss(loss.item())
 
             self.policy.optimizer.zero_grad()
             loss.backward()
@@ -129,7 +129,7 @@ class RecurrentDDQN(DQN):
             if buffer.prioritized:
                 buffer.update_priorities(batch.handles, priorities)
         self.policy.set_training_mode(False)
-        self._log_training(losses)
+        self._log_training(gradient_steps, total_loss)
 
     def _loss(
         self,
@@ -158,7 +158,7 @@ class RecurrentDDQN(DQN):
         actions, states = batch.actions[..., 0].long(), batch.states
 
         def run(start: int, stop: int, states: th.Tensor) -> Unrolled:
-            window = map_observations(lambda part: part[start:stop], batch.observations)
+            window: PyTorchObs = map_observations(lambda part: part[start:stop], batch.observations)
             return network(window, actions[start : stop - 1] if stop - start > 1 else None, states)
 
         start, end = self.burn_in, len(actions) + 1

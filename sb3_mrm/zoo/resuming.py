@@ -36,6 +36,7 @@ def load_buffer(model: OffPolicyAlgorithm, agent: Path, truncate_last_trajectory
     try:
         with reading(path):
             model.load_replay_buffer(path, truncate_last_traj=truncate_last_trajectory)
+        assert model.replay_buffer is not None
         check_fit(model.replay_buffer, model, replaces=wanted, exact=True)
     except DamagedFileError:
         raise

@@ -129,7 +129,7 @@ def test_a_decorated_method_of_a_policy_chooses_the_actions(algorithm):
 def test_a_parameter_outside_the_network_is_trained(algorithm):
     offset = nn.Parameter(th.zeros(()))
     model = build(algorithm, loss=lambda values, targets: (values + offset - targets).square()).learn(20)
-    assert offset == 0
+    assert offset == 0 and offset.grad != 0 and offset.grad is not None
     model.policy.optimizer.add_param_group({"params": [offset]})
     model.train(2, 8)
     assert offset != 0

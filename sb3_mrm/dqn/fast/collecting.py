@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from copy import deepcopy
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from sb3_mrm.dqn import DQN
 
 _IMMUTABLE = (type(None), bool, int, float, str, np.number, np.bool_)
-_BUFFERS = (ReplayBuffer, DictReplayBuffer, PartitionedReplayBuffer)  # whose `add` changes no argument
 
 
 class Collecting:
@@ -29,21 +29,20 @@ class Collecting:
     def __init__(self, guard: Guard, model: "DQN", env: VecEnv, buffer: ReplayBuffer) -> None:
         self._model: Any = model
         self._networks = [QFunction(guard, getattr(model, name)) for name in model._acting_networks]
-        self._env = env
-        self._is_bare = type(env) is DummyVecEnv and guard.is_stock(env, "step", "step_async", "step_wait")
-        self._adds_as_given = guard.is_stock(buffer, "add") and type(buffer).add in [
-            each.add for each in _BUFFERS
-        ]
-        self._writes_rows = type(buffer).add is ReplayBuffer.add and isinstance(
-            env.observation_space, spaces.Box
-        )
+        is_bare = type(env) is DummyVecEnv and guard.is_stock(env, "step", "step_async", "step_wait")
+        self.step = partial(_step_in_process, env) if is_bare else lambda actions: env.step(actions)  # type: ignore[arg-type]
+        # SB3's deep copy is needless if `add` changes no argument. RecurrentDDQN has more to store.
+        add = type(buffer).add if self._networks and guard.is_stock(buffer, "add") else None
+        self._adds_as_given = add in (ReplayBuffer.add, DictReplayBuffer.add, PartitionedReplayBuffer.add)
+        is_usual = isinstance(env.observation_space, spaces.Box) and not buffer.optimize_memory_usage
+        self._writes_rows = add is ReplayBuffer.add and is_usual
 
     @classmethod
     def of(cls, guard: Guard, model: "DQN", env: VecEnv, buffer: ReplayBuffer) -> "Collecting | None":
         policy = guard.attribute(model, "policy")
         networks = [guard.attribute(model, name) for name in model._acting_networks]
         applies = (
-            guard.is_stock(model, "predict", "_sample_action", "_store_transition", "_on_step")
+            guard.is_stock(model, "predict", "_explore", "_sample_action", "_store_transition", "_on_step")
             and guard.is_stock(policy, "predict", "_predict", "obs_to_tensor", "set_training_mode")
             and guard.item(policy._modules, "q_net") is model.q_net
             and all(guard.is_stock(each, "_predict") and guard.is_unhooked(each) for each in networks)
@@ -68,9 +67,6 @@ class Collecting:
             actions = networks[0].evaluate(model._last_obs).argmax(1)
         return actions, actions
 
-    def step(self, actions: np.ndarray) -> VecEnvStepReturn:
-        return _step_in_process(self._env, actions) if self._is_bare else self._env.step(actions)  # type: ignore[arg-type]
-
     def _store_transition(
         self,
         buffer: ReplayBuffer,
@@ -80,24 +76,21 @@ class Collecting:
         dones: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        model = self._model
-        ended = [index for index, done in enumerate(dones.tolist()) if done]
-        is_simple = self._networks and self._adds_as_given and not model._vec_normalize_env
-        if is_simple and self._writes_rows and not buffer.optimize_memory_usage:
+        model, has_ended = self._model, True in dones.tolist()
+        if self._writes_rows and model._vec_normalize_env is None:
             row = buffer.pos
             buffer.observations[row], buffer.next_observations[row] = model._last_obs, new_obs
             buffer.actions[row, :, 0], buffer.rewards[row] = actions, rewards
             buffer.dones[row] = buffer.timeouts[row] = 0.0
-            for index in ended:
-                buffer.next_observations[row, index] = infos[index].get(
-                    "terminal_observation", new_obs[index]
-                )
-                buffer.dones[row, index] = 1.0
+            for index in dones.nonzero()[0].tolist() if has_ended else ():
+                if (last := infos[index].get("terminal_observation")) is not None:
+                    buffer.next_observations[row, index] = last
                 timed_out = infos[index].get("TimeLimit.truncated", False)
                 buffer.timeouts[row, index] = timed_out and buffer.handle_timeout_termination
+                buffer.dones[row, index] = 1.0
             buffer.pos = (row + 1) % buffer.buffer_size
             buffer.full |= buffer.pos == 0
-        elif is_simple and not ended:
+        elif self._adds_as_given and model._vec_normalize_env is None and not has_ended:
             buffer.add(model._last_obs, new_obs, actions, rewards, dones, infos)  # type: ignore[arg-type]
         else:
             return model._store_transition(buffer, actions, new_obs, rewards, dones, infos)

@@ -56,9 +56,10 @@ class Training(ABC):
         )
         return cls(guard, model) if applies else None  # type: ignore[call-arg]
 
-    def train(self, buffer: ReplayBuffer, gradient_steps: int, batch_size: int) -> list[float]:
-        """Return each step's loss."""
-        model, losses = self._model, []
+    def train(self, buffer: ReplayBuffer, gradient_steps: int, batch_size: int) -> float:
+        """Return the sum of the steps' losses."""
+        model = self._model
+        total_loss: th.Tensor | float = 0.0
         unclipping = getattr(buffer, "unclipping", None)
         if unclipping is not None and (self._updater.is_compiled or self._online.is_recordable):
             unclipping = th.full((), unclipping, device=model.device)  # a number would be built in
@@ -69,11 +70,11 @@ class Training(ABC):
                 loss, errors = self._updater.step(
                     (*arguments, unclipping), model.max_grad_norm, self._fixed_loss
                 )
-                losses.append(loss)
+                total_loss += loss
                 if handles is not None:
                     buffer.update_priorities(handles, errors)  # type: ignore[attr-defined]
         self._online.set_training_mode(False)
-        return [check_loss(float(loss)) for loss in losses]
+        return check_loss(float(total_loss))
 
     def _batches_at_once(self, buffer: ReplayBuffer, batch_size: int) -> int:
         """Batches can be drawn ahead only if no step between them could change them or their targets."""
@@ -102,14 +103,14 @@ class TransitionTraining(Training):
         draw, env = model._shortcut(_stock_draw, buffer) or replay.sample, model._vec_normalize_env
         batches = [model._augmented(draw(buffer, batch_size, env, model.gamma)) for _ in range(count)]
         target_qs = self._target.detached(_join([batch.next_observations for batch in batches]))
-        for batch, target_q in zip(
-            batches, target_qs.chunk(count) if count > 1 else [target_qs], strict=True
-        ):
-            self._online.set_training_mode(False)
-            online_q = self._online.detached(batch.next_observations) if model.double_q else None
-            targets = td_targets(
-                batch.rewards, batch.dones, batch.discounts, greedy_values(target_q, online_q)
-            )
+        parts = target_qs.chunk(count) if count > 1 else [target_qs]
+        for batch, target_q in zip(batches, parts, strict=True):
+            online_q = None
+            if model.double_q:
+                self._online.set_training_mode(False)
+                online_q = self._online.detached(batch.next_observations)
+            next_values = greedy_values(target_q, online_q)
+            targets = td_targets(batch.rewards, batch.dones, batch.discounts, next_values)
             yield (batch.observations, batch.actions, targets, batch.weights), batch.handles
 
     def _loss(
@@ -143,9 +144,9 @@ class SequenceTraining(Training):
             yield (batch, target_q, reward_scale), batch.handles if buffer.prioritized else None
 
 
-def _join(parts: list[Any], axis: int = 0) -> PyTorchObs:
+def _join(parts: list[Any], axis: int = 0) -> Any:
     if isinstance(parts[0], dict):
-        return {key: _join([part[key] for part in parts], axis) for key in parts[0]}  # type: ignore[misc]
+        return {key: _join([part[key] for part in parts], axis) for key in parts[0]}
     return th.cat(parts, axis) if len(parts) > 1 else parts[0]
 
 
@@ -154,8 +155,8 @@ def copy_to_target(guard: Guard, model: "DQN") -> Callable[[float], object] | No
     networks = [guard.attribute(model, name) for name in ("q_net_target", "q_net")]
     if not all(map(guard.is_unhooked, networks)):
         return None
-    lerp = partial(guard.attribute(th, "_foreach_lerp_"), *(list(each.parameters()) for each in networks))
-    return th.no_grad()(lambda tau: lerp(tau))
+    parameters = (list(each.parameters()) for each in networks)
+    return th.no_grad()(partial(th._foreach_lerp_, *parameters))
 
 
 def _stock_draw(guard: Guard, buffer: ReplayBuffer) -> Callable[..., Minibatch] | None:
@@ -172,10 +173,8 @@ def _draw_from_ours(
     buffer: PartitionedReplayBuffer, n: int, env: VecNormalize | None, gamma: float
 ) -> Minibatch:
     batch = buffer.draw(n, env)
-    weights, handles = (
-        batch.weights if buffer.weighted else None,
-        batch.handles if buffer.prioritized else None,
-    )
+    weights = batch.weights if buffer.weighted else None
+    handles = batch.handles if buffer.prioritized else None
     discounts = gamma if batch.discounts is None else batch.discounts
     return Minibatch(batch.observations, batch.actions.long(), *batch[2:5], discounts, weights, handles)
 

@@ -77,12 +77,12 @@ class Updater:
         if fixed_loss and network.is_recordable and not self.is_compiled:
             recordable, settings = partial(self._gradients_for_recording, max_norm), (fixed_loss, max_norm)
             loss, td_errors, gradients = self._graphs.call(recordable, batch, network.parameters, settings)
-            loss = loss.clone()  # the next replay overwrites it
         else:
-            loss, td_errors, gradients = self._gradients(batch, trainable, max_norm)
+            is_closed = bool(fixed_loss) and network.is_perceptron
+            loss, td_errors, gradients = self._gradients(batch, trainable, max_norm, is_closed)
         # On a CPU this is before the weights are spoilt. A GPU is asked once, after its run of steps.
         checked = check_loss(loss.item()) if loss.is_cpu else loss
-        if len(trainable) < len(network.parameters):
+        if len(trainable) < len(network.parameters):  # a layer may have been frozen since the last step
             network.network.zero_grad()
         for parameter, gradient in zip(trainable, gradients, strict=True):
             parameter.grad = None if gradient is None else gradient.contiguous()
@@ -90,9 +90,11 @@ class Updater:
             self._optimizer.step()
         return checked, td_errors
 
-    def _gradients(self, batch: tuple[Any, ...], trainable: list[th.Tensor], max_norm: float) -> Result:
+    def _gradients(
+        self, batch: tuple[Any, ...], trainable: list[th.Tensor], max_norm: float, is_closed: bool = True
+    ) -> Result:
         loss, td_errors, gradients, squared_norm = self._differentiate(
-            self._loss_function, batch, trainable, max_norm < math.inf
+            self._loss_function, batch, trainable, max_norm < math.inf, is_closed
         )
         if squared_norm is not None:
             gradients = _clipped(gradients, squared_norm, max_norm)
@@ -116,8 +118,6 @@ def _clipped(gradients: Gradients, squared_norm: th.Tensor, max_norm: float) -> 
 
 
 def _compile(function: Callable[..., Any], device: th.device) -> Callable[..., Any]:
-    if th.__version__ < "2.13":
-        raise ValueError(f"compile=True needs PyTorch 2.13, not {th.__version__}: upgrade or leave it out")
     options = {"triton.cudagraphs": device.type == "cuda", "size_asserts": False, "alignment_asserts": False}
     # Isolated, or the ninth differently shaped model in a process would silently run uncompiled.
     compiled = th.compile(function, dynamic=False, options=options, isolate_recompiles=True)  # type: ignore[call-overload]
@@ -125,22 +125,34 @@ def _compile(function: Callable[..., Any], device: th.device) -> Callable[..., A
 
 
 def _differentiate(
-    loss_function: LossFunction, batch: tuple[Any, ...], parameters: list[th.Tensor], with_norm: bool
+    loss_function: LossFunction,
+    batch: tuple[Any, ...],
+    parameters: list[th.Tensor],
+    with_norm: bool,
+    is_closed: bool,
 ) -> tuple[th.Tensor, th.Tensor | None, Gradients, th.Tensor | None]:
+    """``is_closed`` promises that the loss reaches no other parameters, which would expect gradients too."""
     loss, td_errors = loss_function(*batch)
+    gradients: Gradients
     squared_norm = None
     if th.compiler.is_compiling():
         gradients = th.autograd.grad(loss, parameters, allow_unused=True)
         if with_norm:
             squared_norm = th.stack([each.square().sum() for each in gradients if each is not None]).sum()
-    else:
+        return loss.detach(), td_errors, gradients, squared_norm
+    if is_closed:
         one = _ONE if loss.is_cpu else th.ones_like(loss)
         gradients = th.autograd.graph._engine_run_backward(
             (loss,), (one,), False, False, tuple(parameters), True, accumulate_grad=False
         )
-        if with_norm:
-            flat = th._C._nn.flatten_dense_tensors([each for each in gradients if each is not None])
-            squared_norm = flat.dot(flat)
+    else:
+        for each in parameters:
+            each.grad = None
+        loss.backward()
+        gradients = [each.grad for each in parameters]
+    if with_norm:
+        flat = th._C._nn.flatten_dense_tensors([each for each in gradients if each is not None])
+        squared_norm = flat.dot(flat)
     return loss.detach(), td_errors, gradients, squared_norm
 
 
