@@ -8,6 +8,7 @@ import numpy as np
 
 from sb3_mrm.buffers.queues import ADDED, STORED, QueueArrays, Queues, has_room, push
 from sb3_mrm.buffers.records import IDS, Layout, make_workspace
+from sb3_mrm.buffers.sampling.priorities import Priorities
 from sb3_mrm.buffers.sampling.sampler import Choice, Sampler
 from sb3_mrm.buffers.storage.pool import Field, ObservationPool, PoolArrays, spare_ids
 from sb3_mrm.buffers.windows import WindowArrays, Windows, advance
@@ -33,9 +34,10 @@ class Engine:
         labeller: Labeller,
         queues: Queues,
         sampler: Sampler,
+        priorities: Priorities,
     ) -> None:
         self.layout, self.action, self.pool = layout, action, pool
-        self.labeller, self.queues, self.sampler = labeller, queues, sampler
+        self.labeller, self.queues, self.sampler, self.priorities = labeller, queues, sampler, priorities
         self._windows = Windows(n_envs, layout, pool, action)
         self._keeps_infos = layout.span > 1 and isinstance(labeller, FunctionLabeller)  # No other reads them.
         self._work, self._request = make_workspace(layout, 1), (1, 1)
@@ -139,6 +141,7 @@ class Engine:
             "labeller": self.labeller.state(),
             "queues": self.queues.state(),
             "sampler": self.sampler.state(),
+            "priorities": self.priorities.state(),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -149,6 +152,7 @@ class Engine:
         self._windows.acquire_ids()
         self.labeller = self.labeller.with_state(state["labeller"])
         self.sampler.restore(state["sampler"])
+        self.priorities.restore(state["priorities"], self.queues.arrays)
 
 
 @entry_kernel

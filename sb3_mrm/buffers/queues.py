@@ -10,6 +10,7 @@ from sb3_mrm.buffers.sampling import sum_tree
 from sb3_mrm.buffers.sampling.sum_tree import Forest, set_leaf
 from sb3_mrm.buffers.storage.pool import PoolArrays, release
 from sb3_mrm.jit import copy_bytes, kernel
+from sb3_mrm.rules import Partitions
 
 RING = np.dtype(
     [
@@ -31,33 +32,35 @@ RING = np.dtype(
             "births",  # Summed over its records.
         )
     ]
+    + [("recency", np.float64)]  # Summed over its records.
 )
 ADDED, ARRIVED, STORED = range(3)
-_SAVED_COLUMNS = ("room", "front", "count", "oldest", "capacity", "arrivals", "sampled", "births")
+_SAVED_COLUMNS = ("room", "front", "count", "oldest", "capacity", "arrivals", "sampled", "births", "recency")
 _FIRST_SLOTS = 1 << 14
 
 
 class QueueArrays(NamedTuple):
     rings: np.ndarray
     records: np.ndarray
-    forest: Forest  # Priorities raised to alpha, by place in the ring.
+    # By place in the ring. The sums are of priority ** alpha times recency. The peaks are of
+    # priority ** alpha where an error was measured, so new rows cannot inherit from each other.
+    forest: Forest
+    new_leaf: np.ndarray  # One value: a new row's priority ** alpha, or 0 for its partition's peak.
     quotas: np.ndarray
     recent_labels: np.ndarray  # A ring, as long as the memory of a uniform buffer of this size.
     totals: np.ndarray  # Steps ADDED, records ARRIVED, steps STORED.
     capacity: int
     shares_space: bool
-    prioritized: bool
+    follows_stream: bool
+    has_trees: bool
+    recency: float  # The exponent of a row's arrival time.
 
 
 class Queues:
     def __init__(
-        self,
-        layout: Layout,
-        capacity: int,
-        quotas: tuple[float, ...],
-        capacities: tuple[float, ...] | None,
-        prioritized: bool,
+        self, layout: Layout, capacity: int, partitions: Partitions, prioritized: bool, recency: float
     ) -> None:
+        quotas, capacities = partitions.quotas, partitions.capacities
         rings = np.zeros(len(quotas), RING)
         if capacities is None:
             rings["capacity"] = capacity
@@ -69,12 +72,15 @@ class Queues:
             rings,
             np.zeros((0, layout.words), np.int32),
             sum_tree.plant(np.zeros(0, np.int64))[0],
+            np.zeros(1),
             np.array(quotas),
             np.zeros(max(capacity // layout.stride, 1), np.uint16),
             np.zeros(3, np.int64),
             capacity,
             capacities is None,
-            prioritized,
+            partitions.follows_stream,
+            prioritized or recency > 0,
+            recency,
         )
 
     def places(self, partition: int) -> np.ndarray:
@@ -84,10 +90,17 @@ class Queues:
 
     def leaves(self, partition: int) -> np.ndarray:
         """A partition's priorities raised to alpha, oldest first."""
+        if not self.arrays.has_trees:
+            return np.ones(self.arrays.rings[partition]["count"])
+        now = self.arrays.totals[ADDED]
+        births = now - ((now - self._records(partition)[:, BIRTH]) & 0xFFFFFFFF)
+        return self._leaves(partition)[0] / births**self.arrays.recency
+
+    def _leaves(self, partition: int) -> np.ndarray:
+        """A row of a partition's leaves in the sums, and one of those in the peaks."""
         ring = self.arrays.rings[partition]
-        if not self.arrays.prioritized:
-            return np.ones(ring["count"])
-        return np.concatenate(_stretches(self.arrays.forest.sums[ring["root"] + ring["first_leaf"] :], ring))
+        start = ring["root"] + ring["first_leaf"]
+        return np.stack([np.concatenate(_stretches(tree[start:], ring)) for tree in self.arrays.forest[:2]])
 
     def _records(self, partition: int) -> np.ndarray:
         ring = self.arrays.rings[partition]
@@ -124,7 +137,7 @@ class Queues:
     def _contents(self) -> tuple[Iterator[np.ndarray], Iterator[np.ndarray]]:
         """Each partition's records and, where there are priorities, its leaves, copied one at a time."""
         partitions = range(len(self.arrays.rings))
-        return map(self._records, partitions), map(self.leaves, partitions if self.arrays.prioritized else ())
+        return map(self._records, partitions), map(self._leaves, partitions if self.arrays.has_trees else ())
 
     def _lay_out(
         self, rings: np.ndarray, records: Iterable[np.ndarray], leaves: Iterable[np.ndarray]
@@ -134,11 +147,12 @@ class Queues:
         table, forest = np.zeros((rooms.sum(), self._layout.words), np.int32), self.arrays.forest
         for ring, rows in zip(rings, records, strict=True):
             _fill_ring(table[ring["start"] :], ring, rows)
-        if self.arrays.prioritized:
+        if self.arrays.has_trees:
             forest, roots, first_leaves = sum_tree.plant(rooms)
             rings["root"], rings["first_leaf"] = roots, first_leaves
             for ring, values in zip(rings, leaves, strict=True):
-                _fill_ring(forest.sums[ring["root"] + ring["first_leaf"] :], ring, values)
+                for tree, row in zip(forest[:2], values, strict=True):
+                    _fill_ring(tree[ring["root"] + ring["first_leaf"] :], ring, row)
             sum_tree.rebuild(forest, roots, first_leaves, rooms)
         self.arrays = self.arrays._replace(rings=rings, records=table, forest=forest)
 
@@ -167,7 +181,7 @@ class Queues:
             and ((rings["front"] >= 0) & (rings["front"] < np.maximum(rings["room"], 1))).all()
             and np.allclose(state["quotas"], arrays.quotas, atol=0)
             and ((lengths >= 1) & (lengths <= layout.span)).all()
-            and all(((values > 0) & np.isfinite(values)).all() for values in leaves)
+            and all(((values[0] > 0) & np.isfinite(values)).all() for values in leaves)
         ):
             raise ValueError("the partitions contradict their own counts")
         rings["steps"] = [np.minimum(rows[:, LENGTH], layout.stride).sum() for rows in records]
@@ -198,6 +212,19 @@ def place_of(ring: Any, rank: int) -> int:
 
 
 @kernel
+def birth_of(queues: QueueArrays, slot: int) -> int:
+    """The steps that had been added when a record arrived. The record holds only the low 32 bits."""
+    now = queues.totals[ADDED]
+    return now - ((now - queues.records[slot, BIRTH]) & 0xFFFFFFFF)
+
+
+@kernel
+def recency_of(queues: QueueArrays, slot: int) -> float:
+    """A power of the arrival time never needs updating, and prefers the same share of any length of run."""
+    return float(birth_of(queues, slot)) ** queues.recency if queues.recency else 1.0
+
+
+@kernel
 def has_room(queues: QueueArrays, positions: np.ndarray) -> bool:
     """Whether these arrivals fit. If not, ``incoming`` tells ``make_room`` how many each ring gets."""
     for position in positions:
@@ -216,12 +243,13 @@ def _evict_oldest(queues: QueueArrays, layout: Layout, pool: PoolArrays, partiti
     record = queues.records[ring.start + ring.front]
     for column in range(layout.id_count):
         release(pool, record[IDS + column])
-    if queues.prioritized:
+    if queues.has_trees:
         set_leaf(queues.forest, ring.root, ring.first_leaf, ring.front, 0.0)
-    steps, now = steps_counted(layout, record), queues.totals[ADDED]
+    steps = steps_counted(layout, record)
     queues.totals[STORED] -= steps
     ring.steps -= steps
-    ring.births -= now - ((now - record[BIRTH]) & 0xFFFFFFFF)
+    ring.births -= birth_of(queues, ring.start + ring.front)
+    ring.recency = ring.recency - recency_of(queues, ring.start + ring.front) if ring.count > 1 else 0.0
     ring.front = place_of(ring, np.int64(1))
     ring.count -= 1
     ring.oldest += 1
@@ -250,19 +278,36 @@ def _furthest_over_quota(queues: QueueArrays, receiver: int, steps: int) -> int:
 
 
 @kernel
+def _holder_of_oldest(queues: QueueArrays) -> int:
+    holder, earliest = 0, queues.totals[ADDED] + 1
+    for partition, ring in enumerate(queues.rings):
+        birth = birth_of(queues, ring.start + ring.front) if ring.count else earliest
+        if birth < earliest:
+            holder, earliest = partition, birth
+    return holder
+
+
+@kernel
 def push(queues: QueueArrays, layout: Layout, pool: PoolArrays, record: np.ndarray, partition: int) -> None:
     """Queue a record that already holds its pool rows, evicting as needed."""
     ring, totals, steps = queues.rings[partition], queues.totals, steps_counted(layout, record)
     while (totals[STORED] if queues.shares_space else ring.steps) > max(ring.capacity - steps, 0):
-        victim = _furthest_over_quota(queues, partition, steps) if queues.shares_space else partition
+        if not queues.shares_space:
+            victim = partition
+        elif queues.follows_stream:
+            victim = _holder_of_oldest(queues)
+        else:
+            victim = _furthest_over_quota(queues, partition, steps)
         _evict_oldest(queues, layout, pool, victim)
 
     place = place_of(ring, ring.count)
     record[BIRTH] = totals[ADDED]
     copy_bytes(queues.records[ring.start + place].ctypes.data, record.ctypes.data, record.nbytes)
-    if queues.prioritized:
-        largest = queues.forest.peaks[ring.root] if ring.count else 1.0
-        set_leaf(queues.forest, ring.root, ring.first_leaf, place, largest)
+    recency = recency_of(queues, ring.start + place)
+    if queues.has_trees:
+        leaf = queues.new_leaf[0] or queues.forest.peaks[ring.root] or 1.0
+        set_leaf(queues.forest, ring.root, ring.first_leaf, place, leaf * recency)
+    ring.recency += recency
     ring.count += 1
     ring.steps += steps
     ring.births += totals[ADDED]

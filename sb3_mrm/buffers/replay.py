@@ -4,6 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Iterable
 from functools import partial
+from operator import attrgetter
 from threading import RLock
 from typing import Any
 
@@ -22,6 +23,7 @@ from sb3_mrm.buffers.batches import Batch, SequenceBatch, gather
 from sb3_mrm.buffers.engine import Engine
 from sb3_mrm.buffers.records import make_workspace
 from sb3_mrm.buffers.sampling.sampler import Choice, whole_partition
+from sb3_mrm.buffers.sampling.schemes import PriorityFunction
 from sb3_mrm.buffers.sb3.adapter import StockAdapter
 from sb3_mrm.buffers.sb3.arrays import SB3Arrays
 from sb3_mrm.buffers.sb3.fit import follow_model, training_model
@@ -44,8 +46,8 @@ _HOLDS_SEQUENCES = "This buffer holds sequences. Use draw_sequences(), or Recurr
 _CPU = th.device("cpu")
 
 
-def _setting(name: str) -> Any:
-    return property(lambda self: getattr(self._settings, name), doc="As given to the constructor.")
+def _setting(name: str, source: str = "_settings") -> Any:
+    return property(attrgetter(f"{source}.{name}"), doc="Fixed when the buffer is built.")
 
 
 class PartitionedReplayBuffer(SB3Arrays):
@@ -55,16 +57,20 @@ class PartitionedReplayBuffer(SB3Arrays):
     whatever ``optimize_memory_usage`` says.
 
     :param rule: Names each transition's partition. A function of a :class:`~sb3_mrm.Transition`, its
-        dotted import path, ``"info:KEY"``, or a built-in rule's name.
+        dotted import path, ``"info:KEY"``, or a built-in rule's name. The default, ``"auto"``, needs no
+        knowledge of the task, and brings the scheme of that name.
     :param quotas: Relative shares of a batch, by label or by position. Built-in rules have defaults.
     :param capacities: Fixed relative shares of ``buffer_size``, in the same form. Without them, or with
         ``"shared"``, nothing is evicted until the buffer is full. The paper's rules have defaults.
     :param bias_correction: Exponent, 0 to 1, of importance weights that undo the quotas.
-    :param alpha: Priority exponent inside each partition; 0 draws uniformly.
+    :param scheme: The priorities inside each partition: ``"auto"``, ``"proportional"``, ``"lap"``, or a
+        function of absolute TD errors and the offset. It supplies the defaults of the next five.
+    :param alpha: Priority exponent; 0 switches priorities off. Without a scheme, giving it asks for
+        proportional ones.
     :param beta: Starting exponent of the importance weights that undo the priorities.
-    :param beta_steps: Added transitions until beta reaches 1. By default it follows
-        :meth:`set_progress`, or else takes 100,000.
-    :param priority_offset: Added to each absolute TD error, so that every row can be drawn again.
+    :param beta_steps: Added transitions until beta reaches 1. By default it follows the model's progress.
+    :param priority_offset: Keeps every priority above zero. By default it follows the size of the errors.
+    :param recency: A row is drawn in proportion to its arrival time raised to this power.
     :param n_steps: Steps in each return.
     :param gamma: The algorithm's discount. Needed for ``n_steps > 1`` and for sequences.
     :param sequence_length: Store sequences of this many learning steps, for :meth:`draw_sequences`.
@@ -73,9 +79,10 @@ class PartitionedReplayBuffer(SB3Arrays):
     """
 
     bias_correction = _setting("bias_correction")
-    alpha = _setting("alpha")
+    alpha = _setting("alpha", "_scheme")
     beta_steps = _setting("beta_steps")
-    priority_offset = _setting("priority_offset")
+    priority_offset = _setting("priority_offset", "_scheme")
+    recency = _setting("recency", "_scheme")
     n_steps = _setting("n_steps")
     sequence_length = _setting("sequence_length")
     burn_in = _setting("burn_in")
@@ -95,10 +102,12 @@ class PartitionedReplayBuffer(SB3Arrays):
         quotas: Shares | None = None,
         capacities: Shares | str | None = None,
         bias_correction: float = 0.0,
-        alpha: float = 0.0,
-        beta: float = 0.4,
+        scheme: PriorityFunction | str | None = None,
+        alpha: float | None = None,
+        beta: float | None = None,
         beta_steps: int | None = None,
-        priority_offset: float = 0.01,
+        priority_offset: float | None = None,
+        recency: float | None = None,
         n_steps: int = 1,
         gamma: float | None = None,
         sequence_length: int | None = None,
@@ -116,11 +125,12 @@ class PartitionedReplayBuffer(SB3Arrays):
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
         self._settings = Settings(
-            *(bias_correction, alpha, beta, beta_steps, priority_offset),
+            *(bias_correction, scheme, alpha, beta, beta_steps, priority_offset, recency),
             *(n_steps, gamma, sequence_length, burn_in, state_size),
         ).checked()
         self._rule = rule
         self._partitions = resolve_partitions(rule, quotas, capacities, observation_space, action_space)
+        self._scheme = self._settings.scheme_for(self._partitions)
         self._engine = self._new_engine(self.buffer_size * self.n_envs)
         self._engine.sampler.seed_from_numpy()
         self._adapter = StockAdapter()
@@ -164,23 +174,28 @@ class PartitionedReplayBuffer(SB3Arrays):
 
     @property
     def prioritized(self) -> bool:
-        return self._settings.alpha > 0
+        return self._scheme.alpha > 0
 
     @property
     def weighted(self) -> bool:
         """Whether a batch's weights can differ from 1."""
-        return self._settings.alpha > 0 or self._settings.bias_correction > 0
+        return self._scheme.alpha > 0 or self._settings.bias_correction > 0
 
     @property
     def beta(self) -> float:
         """The exponent of the priority weights now."""
         return self._engine.sampler.beta_at(self._engine.added)
 
+    @property
+    def unclipping(self) -> float | None:
+        """How far, from 0 to 1, the Huber loss's clipping is to be undone now. ``None`` means never."""
+        return self.beta if self._scheme.unclips and self._scheme.alpha else None
+
     def set_progress(self, fraction_done: float) -> None:
         """Anneal beta by the share of training that is done. An explicit ``beta_steps`` comes first."""
         fraction_done = real_number("fraction_done", fraction_done, 0)
         if self._settings.beta_steps is None:
-            self._engine.sampler.anneal_from(fraction_done, self._engine.added)
+            self._engine.sampler.anneal_from(fraction_done / self._scheme.beta_end, self._engine.added)
 
     def set_quotas(self, quotas: Shares) -> None:
         """Change the mix from the next batch on."""
@@ -240,6 +255,7 @@ class PartitionedReplayBuffer(SB3Arrays):
         model = training_model()
         if model is not None and model.replay_buffer is self:
             follow_model(self, model)
+            self.set_progress(max(1 - model._current_progress_remaining, 0))
         if getattr(self._get_samples, "__func__", None) is not _OWN_GET_SAMPLES:
             return self._sample_through_override(batch_size, env, model is not None)
         batch = self.draw(batch_size, env)
@@ -248,7 +264,10 @@ class PartitionedReplayBuffer(SB3Arrays):
     def _tracked_rewards(self, batch: Batch[th.Tensor], in_train: bool) -> th.Tensor:
         if not self.weighted:
             return batch.rewards
-        return self._adapter.track(batch, self.update_priorities if self.prioritized else None, in_train)
+        given, update = self._settings, self.update_priorities if self.prioritized else None
+        # Until errors come in, the weights of priorities that nobody asked for are all 1.
+        is_needed = given.scheme or given.alpha or given.bias_correction or self._engine.priorities.reports
+        return self._adapter.track(batch, update, self.unclipping, bool(is_needed), in_train)
 
     def _as_samples(self, batch: Batch[th.Tensor], rewards: th.Tensor) -> Samples:
         samples: Any = DictReplayBufferSamples if self._engine.pool.is_dict else ReplayBufferSamples
@@ -314,10 +333,10 @@ class PartitionedReplayBuffer(SB3Arrays):
 
     def update_priorities(self, handles: ArrayLike | th.Tensor, td_errors: ArrayLike | th.Tensor) -> None:
         """Set the priorities of drawn rows. Rows evicted since are skipped, and with ``alpha=0`` all are."""
-        if self._settings.alpha:
+        if self._scheme.alpha:
             handles, td_errors = _to_array(handles), _to_array(td_errors)
             with self._engine_lock:
-                self._engine.sampler.update(self._engine.queues.arrays, handles, td_errors)
+                self._engine.priorities.update(self._engine.queues.arrays, handles, td_errors)
 
     def transitions(self, label: Label) -> Batch[np.ndarray] | SequenceBatch[np.ndarray]:
         """A partition's contents, oldest first and unnormalised."""
@@ -332,9 +351,13 @@ class PartitionedReplayBuffer(SB3Arrays):
 
     def stats(self) -> dict[Label, dict[str, Any]]:
         """For each label: ``stored`` and ``capacity`` in steps; ``arrivals``; its ``quota``; the rows
-        ``sampled`` and their ``sampled_share``; and the mean ``age`` of its rows, in added transitions.
+        ``sampled`` and their ``sampled_share``; the mean ``age`` of its rows, in added transitions; and
+        whether it is ``prioritized``, which takes an algorithm that has reported TD errors.
         """
-        return dict(zip(self.labels, self._engine.queues.stats(), strict=True))
+        state = {"prioritized": self._engine.priorities.reports > 0}
+        return {
+            label: row | state for label, row in zip(self.labels, self._engine.queues.stats(), strict=True)
+        }
 
     def _gather(self, choice: Choice, env: VecNormalize | None) -> Any:
         to_tensor = th.from_numpy if self.device == _CPU else partial(th.as_tensor, device=self.device)
@@ -398,18 +421,18 @@ _OWN_GET_SAMPLES = PartitionedReplayBuffer._get_samples
 
 
 class PrioritizedReplayBuffer(PartitionedReplayBuffer):
-    """Proportional prioritized replay: one partition, with priorities.
+    """Prioritized replay in one partition: Schaul's by default, or LAP with ``scheme="lap"``.
 
     It takes the keywords of :class:`PartitionedReplayBuffer`, except those about partitions.
     """
 
-    def __init__(self, *args: Any, alpha: float = 0.6, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, scheme: PriorityFunction | str | None = None, **kwargs: Any) -> None:
         if refused := sorted(kwargs.keys() & {"rule", "quotas", "capacities", "bias_correction"}):
             raise ValueError(
                 f"PrioritizedReplayBuffer has one partition, so it takes no {' or '.join(refused)}. "
                 "Use PartitionedReplayBuffer with alpha > 0."
             )
-        super().__init__(*args, rule="uniform", alpha=alpha, **kwargs)
+        super().__init__(*args, rule="uniform", scheme=scheme or "proportional", **kwargs)
 
 
 def _to_array(values: ArrayLike | th.Tensor) -> np.ndarray:

@@ -48,7 +48,7 @@ def unpack(saved: dict[str, Any], owner: object) -> dict[str, Any]:
             f"{FORMAT_VERSION}. Upgrade sb3-mrm."
         )
     if version == 1 and "engine" in saved:
-        return _from_format_1(saved)
+        return _from_format_1(saved, owner)
     if (
         version != FORMAT_VERSION
         or not saved.get("blocks")
@@ -62,11 +62,16 @@ def damaged(cause: object) -> DamagedFileError:
     return DamagedFileError(f"This saved buffer is damaged ({cause}). Load another copy.")
 
 
-def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
+def _from_format_1(state: dict[str, Any], owner: object) -> dict[str, Any]:
     windows, infos = state["engine"]["windows"], pickle.loads(state["engine"]["previous_infos"])
     windows.update(
         cursors=np.pad(windows["cursors"], [(0, 0), (0, 1)]), recent_infos=[infos], gymnasium=False
     )
+    queues, partitions = state["engine"]["queues"], loads(state["partitions"], owner)
+    queues.update(recency=queues["count"], leaves=[np.stack([each, each]) for each in queues["leaves"]])
+    state["engine"]["priorities"] = 1.0, int(any((each != 1).any() for each in queues["leaves"]))
+    if isinstance(partitions["rule"], str) and partitions["rule"].lower() == "auto":
+        state["partitions"] = dumps(partitions | {"rule": "signs"}, owner)  # What "auto" meant then.
     return state
 
 

@@ -9,12 +9,15 @@ from stable_baselines3.common.preprocessing import get_action_dim
 from sb3_mrm.buffers.engine import Engine
 from sb3_mrm.buffers.queues import Queues
 from sb3_mrm.buffers.records import make_layout
+from sb3_mrm.buffers.sampling.priorities import Priorities
 from sb3_mrm.buffers.sampling.sampler import Sampler
+from sb3_mrm.buffers.sampling.schemes import PriorityFunction, Scheme, find_scheme
 from sb3_mrm.buffers.storage.pool import Field, ObservationPool
 from sb3_mrm.checks import real_number, whole_number
 from sb3_mrm.rules import Partitions
 
-DEFAULT_BETA_STEPS = 100_000
+DEFAULT_RUN_LENGTH = 100_000  # Beta anneals over it where nobody reports progress.
+SCHEME_NUMBERS = ("alpha", "beta", "priority_offset", "recency")
 
 MAX_BUFFER_SIZE = 10**9  # Observation ids have 31 bits, and a transition can need two.
 MAX_ENVS = 2**16
@@ -24,13 +27,15 @@ MAX_STATE_SIZE = 2**16
 
 
 class Settings(NamedTuple):
-    """The numeric keywords of :class:`PartitionedReplayBuffer`."""
+    """The keywords of :class:`PartitionedReplayBuffer`, apart from the rule's. ``None`` is "not given"."""
 
     bias_correction: float
-    alpha: float
-    beta: float
+    scheme: PriorityFunction | str | None
+    alpha: float | None
+    beta: float | None
     beta_steps: int | None
-    priority_offset: float
+    priority_offset: float | None
+    recency: float | None
     n_steps: int
     gamma: float | None
     sequence_length: int | None
@@ -45,12 +50,14 @@ class Settings(NamedTuple):
             raise ValueError("burn_in and state_size apply to sequences. Give sequence_length too.")
         settings = Settings(
             real_number("bias_correction", self.bias_correction, 0, 1),
-            real_number("alpha", self.alpha, 0, 2),
-            real_number("beta", self.beta, 0, 1),
+            self.scheme,
+            _if_given("alpha", self.alpha, 0, 2),
+            _if_given("beta", self.beta, 0, 1),
             None if self.beta_steps is None else whole_number("beta_steps", self.beta_steps, 1),
-            real_number("priority_offset", self.priority_offset, 1e-30, 1e30),
+            _if_given("priority_offset", self.priority_offset, 1e-30, 1e30),
+            _if_given("recency", self.recency, 0, 8),
             whole_number("n_steps", self.n_steps, 1, MAX_WINDOW),
-            None if self.gamma is None else real_number("gamma", self.gamma, 0, 1),
+            _if_given("gamma", self.gamma, 0, 1),
             length,
             whole_number("burn_in (at most sequence_length)", self.burn_in, 0, length or 0),
             whole_number("state_size", self.state_size, 0, MAX_STATE_SIZE),
@@ -61,6 +68,14 @@ class Settings(NamedTuple):
                 "model's own, as in replay_buffer_kwargs=dict(n_steps=3, gamma=0.99)."
             )
         return settings
+
+    def scheme_for(self, partitions: Partitions) -> Scheme:
+        """The scheme that was asked for, or else the rule's, with the numbers that were given."""
+        scheme = find_scheme(partitions.scheme or "proportional" if self.scheme is None else self.scheme)
+        if self.scheme is None and partitions.scheme is None:
+            scheme = scheme._replace(alpha=0.0)
+        given = {name: getattr(self, name) for name in SCHEME_NUMBERS if getattr(self, name) is not None}
+        return scheme._replace(**given)
 
     def build_engine(
         self,
@@ -75,19 +90,25 @@ class Settings(NamedTuple):
         whole_number(
             "n_envs times the steps in a window", n_envs * (layout.burn_in + layout.span), 1, MAX_OPEN_STEPS
         )
+        scheme = self.scheme_for(partitions)
         sampler = Sampler(
             len(partitions.labels),
             rate_limit=partitions.rate_limit,
             bias_correction=self.bias_correction,
-            alpha=self.alpha,
-            beta=self.beta,
-            beta_steps=float(self.beta_steps or DEFAULT_BETA_STEPS),
-            priority_offset=self.priority_offset,
+            beta=scheme.beta,
+            beta_steps=float(self.beta_steps or DEFAULT_RUN_LENGTH * scheme.beta_end),
+            weight_limit=scheme.weight_limit,
         )
-        queues = Queues(layout, capacity, partitions.quotas, partitions.capacities, self.alpha > 0)
+        queues = Queues(layout, capacity, partitions, scheme.alpha > 0, scheme.recency)
         pool = ObservationPool(observation_space, expected_rows=capacity + 4 * n_envs)
         labeller = partitions.labeller.with_state(partitions.labeller.state())
-        return Engine(n_envs, layout, action, pool, labeller, queues, sampler)
+        return Engine(
+            n_envs, layout, action, pool, labeller, queues, sampler, Priorities(scheme, queues.arrays)
+        )
+
+
+def _if_given(name: str, value: float | None, low: float, high: float) -> float | None:
+    return None if value is None else real_number(name, value, low, high)
 
 
 def _action_field(space: Any) -> Field:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch as th
 from torch.nn import functional as F
 
+from sb3_mrm.buffers.sampling.schemes import unclipping_weights
 from sb3_mrm.checks import NAN_ADVICE, find_function
 
 # Maps Q-values and their targets to one loss for each, in the same shape.
@@ -51,11 +52,6 @@ def td_loss(
         factors = unclipping_weights(targets - values.detach(), unclipping)
         weights = factors if weights is None else weights * factors
     return (losses if weights is None else losses * weights).mean()
-
-
-def unclipping_weights(td_errors: th.Tensor, exponent: th.Tensor | float) -> th.Tensor:
-    """Return what undoes the Huber loss's clipping of errors to 1: not at all at 0, and wholly at 1."""
-    return td_errors.abs().clamp(min=1) ** exponent
 
 
 def check_loss(loss: float) -> float:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from gymnasium import spaces
 
-from sb3_mrm.rules import auto, outcome, paper
+from sb3_mrm.rules import outcome, paper, signs
 from sb3_mrm.rules.labeller import FunctionLabeller, Labeller, Rule
 
 
@@ -15,15 +15,17 @@ class BuiltInRule(NamedTuple):
     quotas: Mapping[Any, float]
     capacities: Mapping[Any, float] | None = None
     rate_limit: float = math.inf
+    follows_stream: bool = False
+    scheme: str | None = None
 
 
 RuleMaker = Callable[[spaces.Space, spaces.Space], BuiltInRule]
 
 
-def _auto(observation_space: spaces.Space, _action_space: spaces.Space) -> BuiltInRule:
-    quotas = dict.fromkeys(range(auto.partition_count(observation_space)), 1)
+def _signs(observation_space: spaces.Space, _action_space: spaces.Space) -> BuiltInRule:
+    quotas = dict.fromkeys(range(signs.partition_count(observation_space)), 1)
     # Nobody chose these partitions, so one that holds a few odd rows must not dominate training.
-    return BuiltInRule(auto.make_labeller(observation_space), quotas, rate_limit=10.0)
+    return BuiltInRule(signs.make_labeller(observation_space), quotas, rate_limit=10.0)
 
 
 def _from_paper(
@@ -60,7 +62,8 @@ _BALL_AVOIDER_12 = {
 }
 
 BUILT_IN_RULES: dict[str, RuleMaker] = {
-    "auto": _auto,
+    "auto": lambda *both: _signs(*both)._replace(follows_stream=True, scheme="auto"),
+    "signs": _signs,
     "outcome": lambda *_: BuiltInRule(outcome.OutcomeLabeller(), outcome.QUOTAS),
     "uniform": lambda *_: BuiltInRule(Labeller(), {"all": 1}),
     "cart_pole": _from_paper(paper.cart_pole, _CART_POLE, shape=(4,), actions=None),

@@ -24,6 +24,8 @@ class Partitions(NamedTuple):
     quotas: tuple[float, ...]
     capacities: tuple[float, ...] | None
     rate_limit: float  # The most that a row is drawn, as a multiple of the uniform rate.
+    follows_stream: bool  # Whether the oldest row goes first, and shares grow with what is held.
+    scheme: str | None  # The priorities that come with the rule.
 
 
 def resolve_partitions(
@@ -58,7 +60,8 @@ def resolve_partitions(
             "To keep a label out of training, give it a quota of 0."
         )
     quota_shares = ordered_shares("quotas", defaults.quotas if quotas is None else quotas, labels)
-    return Partitions(defaults.labeller, labels, quota_shares, capacity_shares, defaults.rate_limit)
+    options = defaults.rate_limit, defaults.follows_stream, defaults.scheme
+    return Partitions(defaults.labeller, labels, quota_shares, capacity_shares, *options)
 
 
 def ordered_shares(name: str, shares: Any, labels: Sequence[Label]) -> tuple[float, ...]:

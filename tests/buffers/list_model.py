@@ -21,6 +21,7 @@ class Record:
     counted: int
     birth: int = 0
     priority: float = 1.0
+    is_measured: bool = False
 
 
 @dataclass
@@ -107,6 +108,8 @@ class ListBuffer:
                 }
                 self.partitions[max(excess, key=excess.get)].pop(0)
         record.birth = self.added
-        record.priority = max((other.priority for other in self.partitions[label]), default=1.0)
+        record.priority = max(
+            (each.priority for each in self.partitions[label] if each.is_measured), default=1.0
+        )
         self.partitions[label].append(record)
         self.arrived.append(label)

@@ -13,9 +13,9 @@ from tests.buffers.streams import ACTIONS, COUNTER, assert_references_add_up, as
 FOLDER = Path(__file__).with_name("format_1")
 SPACE = spaces.Dict({"counter": COUNTER, "pixels": spaces.Box(0, 255, (2, 3), np.uint8)})
 KINDS = {
-    "auto": (PartitionedReplayBuffer, {}),
+    "auto": (PartitionedReplayBuffer, {"rule": "signs"}),  # It was saved with no rule.
     "outcome": (PartitionedReplayBuffer, {"rule": "outcome", "bias_correction": 0.5}),
-    "prioritized": (PrioritizedReplayBuffer, {"n_steps": 3, "gamma": 0.9}),
+    "prioritized": (PrioritizedReplayBuffer, {"n_steps": 3, "gamma": 0.9, "priority_offset": 0.01}),
     "sequences": (
         PartitionedReplayBuffer,
         {
@@ -54,7 +54,8 @@ def test_it_opens_whole_and_carries_on(kind, monkeypatch):
     # The files' windows were labelled by their last info alone.
     monkeypatch.setattr("sb3_mrm.buffers.windows.Windows.earlier_infos", lambda *_: [])
     loaded, rebuilt = pickle.loads((FOLDER / f"{kind}.pkl").read_bytes()), as_saved(kind)
-    assert type(loaded) is type(rebuilt)
+    assert (type(loaded), loaded.rule, loaded.alpha) == (type(rebuilt), rebuilt.rule, rebuilt.alpha)
+    assert loaded.priority_offset == 0.01 and loaded.recency == 0 and loaded.unclipping is None
     assert_same(snapshot(loaded), snapshot(rebuilt))
     assert_same(snapshot(feed(loaded, range(23, 30))), snapshot(feed(rebuilt, range(23, 30))))
     assert_references_add_up(loaded)

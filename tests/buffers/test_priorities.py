@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch as th
@@ -72,6 +74,57 @@ def test_an_evicted_maximum_is_not_inherited():
     assert buffer.priorities("all").tolist() == [2, 3, 3]
 
 
+def test_new_rows_do_not_pass_a_spike_on_to_each_other():
+    buffer = prioritized([1e4, 2, 3], size=4)
+    add(buffer, 3)
+    assert buffer.priorities("all").tolist() == [1e4, 2, 3, 1e4]
+    add(buffer, 4)
+    assert buffer.priorities("all").tolist() == [2, 3, 1e4, 3]
+
+
+@pytest.mark.parametrize("scheme", ["proportional", "auto"])
+def test_the_shares_are_the_same_at_any_scale_of_error(scheme):
+    def shares_at(scale):
+        buffer = fill(make(100, PrioritizedReplayBuffer, scheme=scheme, recency=0), range(100))
+        buffer.update_priorities(handles_of(buffer), scale * np.array([100] + [1] * 99))
+        return shares(buffer, 100)
+
+    alpha, offset = (0.6, 0.0199) if scheme == "proportional" else (0.8, 0.0995)
+    odds = ((100 + offset) / (1 + offset)) ** alpha
+    for scale in (1e-9, 1e-3, 1, 1e6):
+        assert shares_at(scale)[0] == pytest.approx(odds / (odds + 99), abs=1e-4)
+
+
+def test_errors_of_zero_starve_no_row():
+    buffer = prioritized(np.zeros(3), priority_offset=None)
+    buffer.update_priorities(handles_of(buffer)[:1], [1])
+    assert buffer.priorities("all").tolist() == [1.01, 0.01, 0.01]
+
+
+def test_lap_draws_small_errors_alike_and_never_weighs():
+    buffer = fill(make(3, PrioritizedReplayBuffer, scheme="LAP"), range(3))
+    buffer.update_priorities(handles_of(buffer), [0, -0.5, 32])
+    buffer.set_progress(1)
+    np.testing.assert_allclose(shares(buffer, 3), [1 / 6, 1 / 6, 4 / 6], atol=1e-4)  # 32 ** 0.4 is 4
+    assert (buffer.draw(64).weights == 1).all()
+
+
+def test_a_function_is_a_scheme_and_is_saved_with_the_buffer():
+    buffer = prioritized([1, 2], scheme=lambda errors, offset: errors**2 + offset)
+    buffer = pickle.loads(pickle.dumps(buffer))
+    buffer.update_priorities(handles_of(buffer)[:1], [-3])
+    assert buffer.priorities("all").tolist() == [9, 4]
+
+
+@pytest.mark.parametrize("result", [[1, 0], [1, -1], [1, np.nan], [1, np.inf], [1], 1])
+def test_a_faulty_scheme_changes_nothing(result):
+    buffer = fill(make(2, PrioritizedReplayBuffer, scheme=lambda *_: result), range(2))
+    before = snapshot(buffer)
+    with pytest.raises(ValueError, match="positive, finite priority for each"):
+        buffer.update_priorities(handles_of(buffer), [5, 5])
+    assert_same(snapshot(buffer), before)
+
+
 def test_one_tiny_priority_does_not_shrink_the_weights():
     batch = prioritized([1e-8, 1, 2, 4], beta=1).draw(64)
     assert dict(zip(steps(batch), batch.weights[:, 0].tolist(), strict=True)) == {1: 1, 2: 0.5, 3: 0.25}
@@ -99,7 +152,9 @@ def test_priorities_act_inside_partitions_and_leave_the_quotas_alone():
 
 
 def test_beta_anneals_over_added_transitions_or_by_reported_progress():
-    by_steps, by_default = (fill(make(9, alpha=1, beta_steps=steps), range(50)) for steps in (100, None))
+    by_steps, by_default = (
+        fill(make(9, PrioritizedReplayBuffer, beta_steps=steps), range(50)) for steps in (100, None)
+    )
     assert (by_steps.beta, by_default.beta) == pytest.approx((0.7, 0.4003))
     for buffer in (by_steps, by_default):
         buffer.set_progress(0.25)

@@ -70,10 +70,10 @@ def test_nothing_is_evicted_while_there_is_room_and_then_the_rare_rows_survive()
 def test_stats_by_hand():
     buffer = fill(labelled(8, {"a": 1, "b": 3}, capacities={"a": 1, "b": 3}), "aaabbb")
     buffer.draw(4)
-    keys = ("stored", "capacity", "arrivals", "quota", "sampled", "sampled_share", "age")
+    keys = ("stored", "capacity", "arrivals", "quota", "sampled", "sampled_share", "age", "prioritized")
     assert buffer.stats() == {
-        "a": dict(zip(keys, (2, 2, 3, 0.25, 1, 0.25, 3.5), strict=True)),
-        "b": dict(zip(keys, (3, 6, 3, 0.75, 3, 0.75, 1.0), strict=True)),
+        "a": dict(zip(keys, (2, 2, 3, 0.25, 1, 0.25, 3.5, False), strict=True)),
+        "b": dict(zip(keys, (3, 6, 3, 0.75, 3, 0.75, 1.0, False), strict=True)),
     }
 
 

@@ -169,8 +169,8 @@ def test_the_package_works_with_no_writable_cache_folder():
     # The one locator left applies only inside IPython, so Numba finds no folder.
     environment = {**os.environ, "NUMBA_CACHE_LOCATOR_CLASSES": "IPythonCacheLocator"}
     script = (
-        "import numpy as np; from sb3_mrm.rules.auto import _label_by_signs as label; out = np.zeros(2, int);"
-        "label(np.array([[0.], [1.]]), np.zeros((1, 3)), np.eye(1), out); print(out)"
+        "import numpy as np; from sb3_mrm.rules.signs import _label_by_signs as label;"
+        "out = np.zeros(2, int); label(np.array([[0.], [1.]]), np.zeros((1, 3)), np.eye(1), out); print(out)"
     )
     assert (
         subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).strip() == "[0 1]"

@@ -35,9 +35,20 @@ class BufferAgainstLists(RuleBasedStateMachine):
         alpha=st.sampled_from([0, 0.5]),
         bias_correction=st.sampled_from([0, 0.5]),
         is_dict=st.booleans(),
+        recency=st.sampled_from([0, 1.5]),
     )
     def build(
-        self, n_envs, quotas, rows, fixed_capacities, n_steps, sequence, alpha, bias_correction, is_dict
+        self,
+        n_envs,
+        quotas,
+        rows,
+        fixed_capacities,
+        n_steps,
+        sequence,
+        alpha,
+        bias_correction,
+        is_dict,
+        recency,
     ):
         count, (length, burn_in) = len(quotas), sequence
         capacities = [n_envs * rows * (1 + label % 2) for label in range(count)] if fixed_capacities else None
@@ -61,6 +72,8 @@ class BufferAgainstLists(RuleBasedStateMachine):
             burn_in=burn_in,
             state_size=2 if length else 0,
             alpha=alpha,
+            priority_offset=0.01,
+            recency=recency,
             bias_correction=bias_correction,
         )
         self.model = ListBuffer(capacity, n_envs, quotas, capacities, n_steps, length or 1, burn_in)
@@ -141,9 +154,14 @@ class BufferAgainstLists(RuleBasedStateMachine):
 
     def check_weights(self, batch, records):
         alpha, partitions = self.buffer.alpha, self.model.partitions
+
+        def mean_priority(records):
+            recencies = [record.birth**self.buffer.recency for record in records]
+            return np.average([record.priority**alpha for record in records], weights=recencies)
+
         odds = np.array(
             [
-                record.priority**alpha / np.mean([other.priority**alpha for other in partitions[partition]])
+                record.priority**alpha / mean_priority(partitions[partition])
                 for record, partition in zip(records, batch.partitions, strict=True)
             ]
         )
@@ -157,7 +175,7 @@ class BufferAgainstLists(RuleBasedStateMachine):
         errors = data.draw(st.lists(st.floats(-100, 100), min_size=len(records), max_size=len(records)))
         self.buffer.update_priorities(handles, errors)
         for record, error in zip(records, errors, strict=True):
-            record.priority = abs(error) + 0.01
+            record.priority, record.is_measured = abs(error) + 0.01, True
 
     @rule(data=st.data())
     def set_quotas(self, data):

@@ -56,18 +56,23 @@ def target_of(model, batch, next_values):
 
 class ExplicitDQN(DQN):
     def train(self, gradient_steps, batch_size):
+        self.replay_buffer.set_progress(1 - self._current_progress_remaining)
         batch = self.replay_buffer.draw(batch_size)
         with th.no_grad():
             target = target_of(self, batch, self.q_net_target(batch.next_observations).amax(1, keepdim=True))
         values = self.q_net(batch.observations).gather(1, batch.actions)
         losses = F.smooth_l1_loss(values, target, reduction="none")
-        step(self.policy.optimizer, (losses * batch.weights).mean(), self.max_grad_norm)
+        weights = batch.weights
+        if self.replay_buffer.rule == "auto" and self.replay_buffer.prioritized:
+            weights = weights * (values - target).detach().abs().clamp(min=1) ** self.replay_buffer.beta
+        step(self.policy.optimizer, (losses * weights).mean(), self.max_grad_norm)
         if self.replay_buffer.prioritized:
             self.replay_buffer.update_priorities(batch.handles, values - target)
 
 
 class ExplicitSAC(SAC):
     def train(self, gradient_steps, batch_size):
+        self.replay_buffer.set_progress(1 - self._current_progress_remaining)
         batch = self.replay_buffer.draw(batch_size)
         actions, log_odds = self.actor.action_log_prob(batch.observations)
         temperature = self.log_ent_coef.detach().exp()
@@ -94,7 +99,8 @@ class ExplicitSAC(SAC):
     [
         {"buffer": PrioritizedReplayBuffer},
         {"alpha": 0.7, "bias_correction": 0.5, "n_steps": 3, "gamma": 0.99},
-        {"bias_correction": 1},
+        {"alpha": 0, "bias_correction": 1},
+        {},
     ],
 )
 def test_stock_training_equals_an_explicit_loop(stock, explicit, steps, keywords):
@@ -106,7 +112,7 @@ def test_stock_training_equals_an_explicit_loop(stock, explicit, steps, keywords
 
 @pytest.mark.parametrize("algorithm", [DQN, QRDQN, SAC, TD3, DDPG, TQC, CrossQ])
 def test_unweighted_partitions_work_everywhere(algorithm):
-    model = build(algorithm).learn(40)
+    model = build(algorithm, rule="signs").learn(40)
     assert (
         sum(stats["sampled"] for stats in model.replay_buffer.stats().values()) == 16 * model._n_updates > 0
     )
@@ -123,10 +129,25 @@ class LeavesPyTorch(DQN):
 
 
 @pytest.mark.parametrize("algorithm", [QRDQN, TQC, LeavesPyTorch])
-@pytest.mark.parametrize("keywords", [{"alpha": 0.6}, {"bias_correction": 1}])
+@pytest.mark.parametrize("keywords", [{"alpha": 0.6}, {"bias_correction": 1}, {"scheme": "auto"}])
 def test_algorithms_that_cannot_take_weights_fail_in_their_first_updates(algorithm, keywords):
-    with pytest.raises(RuntimeError, match="without alpha and bias_correction"):
+    with pytest.raises(RuntimeError, match="without scheme, alpha and bias_correction"):
         build(algorithm, **keywords).learn(40)
+
+
+@pytest.mark.parametrize("algorithm", [DQN, SAC, TD3, DDPG, CrossQ, QRDQN, TQC, LeavesPyTorch])
+def test_the_default_works_everywhere_and_says_whether_it_gets_errors(algorithm):
+    buffer = build(algorithm).learn(60).replay_buffer
+    gets_errors = algorithm not in (QRDQN, TQC, LeavesPyTorch)
+    assert {stats["prioritized"] for stats in buffer.stats().values()} == {gets_errors}
+    assert np.allclose(buffer.draw(64).weights, 1) != gets_errors
+
+
+def test_stored_priorities_are_refused_by_an_algorithm_that_would_drop_their_weights():
+    model = build(QRDQN)
+    model.replay_buffer = build(DQN).learn(40).replay_buffer
+    with pytest.raises(RuntimeError, match="a new PartitionedReplayBuffer"):
+        model.learn(40)
 
 
 def test_looking_at_batches_changes_no_priority_and_raises_nothing():
@@ -154,7 +175,9 @@ def test_looking_at_batches_changes_no_priority_and_raises_nothing():
 def test_weights_are_not_broadcast(shape):
     batch = fill(make(), range(4)).draw(4)._replace(weights=th.tensor([[1.0], [0], [0], [0]]))
     values = th.tensor([3.0, 5, 7, 9], requires_grad=True)
-    F.mse_loss(values.reshape(shape), StockAdapter().track(batch, None, False).reshape(shape)).backward()
+    F.mse_loss(
+        values.reshape(shape), StockAdapter().track(batch, None, None, True, False).reshape(shape)
+    ).backward()
     assert values.grad.tolist() == [2 * 3 / 4, 0, 0, 0]
 
 

@@ -29,7 +29,7 @@ def test_windows_stop_at_terminations_and_timeouts_in_a_wrapped_ring():
 
 
 def test_open_windows_are_served_shortened_until_one_closes():
-    buffer = make(8, n_steps=3, gamma=0.5, alpha=1)
+    buffer = make(8, rule="signs", n_steps=3, gamma=0.5, alpha=1)
     add(buffer, 0, reward=1)
     add(buffer, 1, reward=2)
     batch = buffer.draw(32)

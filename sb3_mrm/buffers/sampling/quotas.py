@@ -7,12 +7,19 @@ from sb3_mrm.jit import kernel
 
 
 @kernel
-def expected_rows(queues: QueueArrays, batch_size: int, rate_limit: float, expected: np.ndarray) -> None:
-    """The mean number of rows from each partition: its quota, as far as what it holds allows."""
-    rings, quotas = queues.rings, queues.quotas
+def expected_rows(
+    queues: QueueArrays, batch_size: int, rate_limit: float, quotas: np.ndarray, expected: np.ndarray
+) -> None:
+    """The mean number of rows from each partition: its quota, as far as what it holds allows.
+
+    ``quotas`` is work space.
+    """
+    rings = queues.rings
     held = drawable = 0
     for partition in range(len(rings)):
-        expected[partition] = 0.0
+        # Halfway between equal shares and none, so that a partition left behind by the agent fades.
+        size = max(rings[partition].recency, 1.0) ** 0.5 if queues.follows_stream else 1.0
+        quotas[partition], expected[partition] = queues.quotas[partition] * size, 0.0
         held += rings[partition].count
         drawable += rings[partition].count if quotas[partition] > 0 else 0
     if drawable == 0:  # Only partitions with no quota hold anything yet, and a batch must be full.

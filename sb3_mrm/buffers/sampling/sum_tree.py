@@ -16,7 +16,7 @@ _CACHE_LINE = 64
 
 class Forest(NamedTuple):
     sums: np.ndarray
-    peaks: np.ndarray  # Inner nodes only: a leaf's peak is its sum.
+    peaks: np.ndarray  # A leaf's peak is a value of its own, which the sums never see.
     mass_before: np.ndarray  # Work space, with an entry per child.
 
 
@@ -46,10 +46,9 @@ def _children(values: np.ndarray, root: int, node: int) -> Any:
 
 
 @kernel
-def refresh(forest: Forest, root: int, first_leaf: int, node: int) -> None:
+def refresh(forest: Forest, root: int, node: int) -> None:
     """Recompute an inner node from its children."""
-    s = _children(forest.sums, root, node)
-    p = s if FAN * node + 1 >= first_leaf else _children(forest.peaks, root, node)
+    s, p = _children(forest.sums, root, node), _children(forest.peaks, root, node)
     at = np.uintp(root + node)
     # Paired up so that the operations need not wait for each other.
     forest.sums[at] = ((s[0] + s[1]) + (s[2] + s[3])) + ((s[4] + s[5]) + (s[6] + s[7]))
@@ -66,17 +65,17 @@ def _larger(a: float, b: float) -> float:
 @kernel
 def set_leaf(forest: Forest, root: int, first_leaf: int, leaf: int, value: float) -> None:
     node = first_leaf + leaf
-    forest.sums[root + node] = value
+    forest.sums[root + node], forest.peaks[root + node] = value, 0.0
     while node > 0:
         node = (node - 1) // FAN
-        refresh(forest, root, first_leaf, node)
+        refresh(forest, root, node)
 
 
 @entry_kernel
 def rebuild(forest: Forest, roots: np.ndarray, first_leaves: np.ndarray, leaf_counts: np.ndarray) -> None:
     for tree in range(len(roots)):
         for node in range((first_leaves[tree] + leaf_counts[tree] - 2) // FAN, -1, -1):
-            refresh(forest, roots[tree], first_leaves[tree], node)
+            refresh(forest, roots[tree], node)
 
 
 @kernel

@@ -14,10 +14,12 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from torch.nn import functional as F
 
 from sb3_mrm.buffers.batches import Batch
+from sb3_mrm.buffers.sampling.schemes import unclipping_weights
 
 Update = Callable[[np.ndarray, th.Tensor], None]
 
 _LOSSES = (F.smooth_l1_loss, F.mse_loss, F.huber_loss, F.l1_loss)
+_CLIPPED_AT = {F.smooth_l1_loss: "beta", F.huber_loss: "delta"}  # The keyword that says where.
 _REDUCTIONS: dict[str, Callable[..., th.Tensor]] = {"mean": th.mean, "sum": th.sum, "none": th.clone}
 _MOST_BATCHES_UNUSED = 4
 
@@ -26,8 +28,8 @@ def _refuse(_gradient: object = None) -> NoReturn:
     raise RuntimeError(
         "This algorithm cannot take importance weights or report TD errors: its targets never reach "
         "mse_loss, smooth_l1_loss, huber_loss or l1_loss, one row per transition. Use "
-        "PartitionedReplayBuffer without alpha and bias_correction; or DQN, SAC, TD3, DDPG or CrossQ; "
-        "or, in a loop of your own, draw() and update_priorities()."
+        "a new PartitionedReplayBuffer without scheme, alpha and bias_correction; or DQN, SAC, TD3, DDPG or "
+        "CrossQ; or, in a loop of your own, draw() and update_priorities()."
     )
 
 
@@ -36,22 +38,36 @@ class StockAdapter:
         self.has_reached_a_loss = False
         self._batches_unused = 0
 
-    def track(self, batch: Batch, update_priorities: Update | None, in_train: bool) -> th.Tensor:
-        """The batch's rewards, tracked. ``update_priorities`` is ``None`` where there are only weights."""
+    def track(
+        self, batch: Batch, update: Update | None, unclipping: float | None, is_needed: bool, in_train: bool
+    ) -> th.Tensor:
+        """The batch's rewards, tracked.
+
+        :param update: takes the errors; ``None`` where there are only weights
+        :param is_needed: whether to refuse a loss that cannot be weighted, or else to leave it alone
+        """
         # An algorithm that leaves PyTorch, as SBX does, drops the subclass without a trace.
-        if not self.has_reached_a_loss and in_train:
+        if not self.has_reached_a_loss and in_train and is_needed:
             self._batches_unused += 1
             if self._batches_unused > _MOST_BATCHES_UNUSED:
                 self._batches_unused = 0
                 _refuse()
-        return _tracked(batch.rewards, _Ticket(self, batch, update_priorities))
+        return _tracked(batch.rewards, _Ticket(self, batch, update, unclipping, is_needed))
 
 
 class _Ticket:
     """One batch on its way through an update."""
 
-    def __init__(self, adapter: StockAdapter, batch: Batch, update_priorities: Update | None) -> None:
-        self._adapter, self._update_priorities = adapter, update_priorities
+    def __init__(
+        self,
+        adapter: StockAdapter,
+        batch: Batch,
+        update: Update | None,
+        unclipping: float | None,
+        is_needed: bool,
+    ) -> None:
+        self._adapter, self._update_priorities = adapter, update
+        self._unclipping, self.is_needed = unclipping, is_needed
         self._weights, self._handles = batch.weights, batch.handles
         self._errors: list[th.Tensor] = []
 
@@ -62,8 +78,12 @@ class _Ticket:
         self, loss_function: Any, first: th.Tensor, second: th.Tensor, reduction: str = "mean", **options: Any
     ) -> th.Tensor:
         weights = self._weights if first.ndim == 2 else self._weights.reshape(first.shape)
+        self._errors.append(errors := first.detach() - second.detach())
+        if self._unclipping and (
+            limit := loss_function in _CLIPPED_AT and options.get(_CLIPPED_AT[loss_function], 1)
+        ):
+            weights = weights * unclipping_weights(errors if limit == 1 else errors / limit, self._unclipping)
         loss = _REDUCTIONS[reduction](loss_function(first, second, reduction="none", **options) * weights)
-        self._errors.append(first.detach() - second.detach())
         loss.register_hook(self._report)
         return loss
 
@@ -111,7 +131,8 @@ class TrackedTensor(th.Tensor):
             if not isinstance(result, th.Tensor):
                 return result
             if result.requires_grad and th.is_grad_enabled() and result.grad_fn is not None:
-                result.register_hook(_refuse)
+                if any(ticket.is_needed for ticket in tickets):
+                    result.register_hook(_refuse)
                 return result
             # Rows of several batches, once joined, no longer match any one batch's weights.
             return _tracked(result, tickets[0]) if type(result) is th.Tensor and len(tickets) == 1 else result

@@ -4,12 +4,14 @@ import warnings
 from collections.abc import Iterator
 from functools import partial
 from types import CodeType, FunctionType
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
+from sb3_mrm.buffers.settings import SCHEME_NUMBERS
 from sb3_mrm.callers import caller
 
 # The model that each buffer last passed the check with, and its n_steps then.
@@ -36,7 +38,8 @@ def check_fit(
                 f"{subject} has {name} {found}, but the model has {wanted}. Give the buffer the model's in "
                 "replay_buffer_kwargs, or load it into a model with the settings that it was filled with."
             )
-    if exact and _outline(getattr(buffer, "rule", None)) != _outline(getattr(replaces, "rule", None)):
+    rules = [_outline(getattr(each, "rule", None)) for each in (buffer, replaces) if exact]
+    if rules and rules[0] != rules[1] and rules != ["signs", "auto"]:  # which is format 1's "auto"
         raise ValueError(f"{subject} has another rule.")
     own_class = model.replay_buffer_class if replaces is None else type(replaces)
     if hasattr(own_class, "quotas") and not hasattr(buffer, "quotas"):
@@ -82,8 +85,8 @@ def _comparisons(
         yield "n_steps", n_steps, getattr(replaces, "n_steps", 1)
         yield "n_envs", buffer.n_envs, replaces.n_envs
         if exact:
-            found = _fixed_settings(buffer)
-            yield from ((name, found.get(name), value) for name, value in _fixed_settings(replaces).items())
+            found, wanted = _fixed_settings(buffer, buffer), _fixed_settings(replaces, buffer)
+            yield from ((name, found.get(name), value) for name, value in wanted.items())
 
 
 def _stored_form(space: spaces.Space) -> str:
@@ -93,17 +96,24 @@ def _stored_form(space: spaces.Space) -> str:
     return f"Box({space.shape}, {space.dtype})" if isinstance(space, spaces.Box) else str(space)
 
 
-def _fixed_settings(buffer: ReplayBuffer) -> dict[str, object]:
-    """What a buffer cannot change once it is filled, starting with its class."""
+def _fixed_settings(buffer: Any, saved: Any) -> dict[str, object]:
+    """What a buffer cannot change once it is filled, starting with its class.
+
+    Defaults are those of the ``saved`` buffer, which keeps the scheme that it was saved with.
+    """
     settings: dict[str, object] = {
         "the class": type(buffer).__name__,
         "buffer_size": buffer.buffer_size * buffer.n_envs,
         "handle_timeout_termination": buffer.handle_timeout_termination,
     }
-    if hasattr(buffer, "quotas"):
-        settings |= {"labels": set(buffer.labels), "capacities": buffer.capacities}  # type: ignore[attr-defined]
-        settings |= buffer._settings._asdict()  # type: ignore[attr-defined]
+    if hasattr(buffer, "quotas") and hasattr(saved, "quotas"):
+        scheme = buffer._settings.scheme_for(saved._partitions)
+        settings |= {"labels": set(buffer.labels), "capacities": buffer.capacities}
+        settings |= buffer._settings._asdict() | {name: getattr(scheme, name) for name in SCHEME_NUMBERS}
+        settings["scheme"] = _outline(scheme.priority), scheme.unclips
         del settings["gamma"]
+        if scheme.priority_offset is None:
+            del settings["priority_offset"]
     return settings
 
 

@@ -5,8 +5,8 @@ Each ring is in that order already, so a search by age leads close to any rank, 
 
 import numpy as np
 
-from sb3_mrm.buffers.queues import ADDED, QueueArrays, place_of
-from sb3_mrm.buffers.records import BIRTH, ENV_SHIFT, FLAGS
+from sb3_mrm.buffers.queues import ADDED, QueueArrays, birth_of, place_of
+from sb3_mrm.buffers.records import ENV_SHIFT, FLAGS
 from sb3_mrm.jit import entry_kernel, kernel
 
 _WORTH_A_SEARCH = 256  # Ranks skipped.
@@ -26,7 +26,7 @@ def ranks_of(queues: QueueArrays, slots: np.ndarray) -> np.ndarray:
 
 @kernel
 def _age(queues: QueueArrays, slot: int) -> int:
-    return (queues.totals[ADDED] - queues.records[slot, BIRTH]) & 0xFFFFFFFF
+    return queues.totals[ADDED] - birth_of(queues, slot)
 
 
 @kernel

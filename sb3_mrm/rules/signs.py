@@ -1,4 +1,4 @@
-"""The default rule, which reads observations only and so leaves each expected target alone."""
+"""The partitions of the default rule. They read observations only and so leave each expected target alone."""
 
 import math
 from typing import Any

@@ -1,0 +1,136 @@
+"""Turns the TD errors of drawn rows into their priorities."""
+
+import numpy as np
+
+from sb3_mrm.buffers.queues import QueueArrays, place_of, recency_of
+from sb3_mrm.buffers.sampling.schemes import Scheme
+from sb3_mrm.buffers.sampling.sum_tree import FAN, refresh
+from sb3_mrm.checks import NAN_ADVICE
+from sb3_mrm.jit import entry_kernel
+from sb3_mrm.rules import MAX_PARTITIONS
+
+# A handle is serial * MAX_PARTITIONS + partition, so that it outlives its slot and is never reused.
+OPEN_WINDOW = -1  # The handle and partition of a row served before any window has closed.
+_INT64 = np.dtype(np.int64)
+_SMALLEST_ERROR, _LARGEST_ERROR = 1e-30, 1e100
+_REPORTS_AVERAGED = 100
+_OK, _BAD_PRIORITY, _BAD_HANDLE = range(3)
+_NOT_HANDLES = (
+    "handles holds a value that this buffer never gave out. Pass the handles of a batch from draw(). "
+    "No priority was changed."
+)
+
+
+class Priorities:
+    """Keeps the mean of the recent errors, so that a scheme works alike at every scale of reward."""
+
+    def __init__(self, scheme: Scheme, queues: QueueArrays) -> None:
+        self._scheme = scheme
+        self.mean_error, self.reports = 1.0, 0
+        self._climbers = np.empty((2, 0), np.int64)  # Partitions and nodes on their way up the trees.
+        self._price_new_rows(queues)
+
+    def state(self) -> tuple[float, int]:
+        return self.mean_error, self.reports
+
+    def restore(self, state: tuple[float, int], queues: QueueArrays) -> None:
+        self.mean_error, self.reports = state
+        self._price_new_rows(queues)
+
+    def _price_new_rows(self, queues: QueueArrays) -> None:
+        if self._scheme.new_priority:
+            queues.new_leaf[0] = (self._scheme.new_priority * self.mean_error) ** self._scheme.alpha
+
+    def update(self, queues: QueueArrays, handles: np.ndarray, td_errors: np.ndarray) -> None:
+        if handles.dtype is not _INT64:
+            if handles.size and handles.dtype.kind not in "iu":
+                raise ValueError(_NOT_HANDLES)
+            handles = handles.astype(np.int64)
+        if td_errors.size != handles.size or td_errors.dtype.kind not in "iuf":
+            raise ValueError(
+                f"td_errors must hold one number for each of the {handles.size} handles, but has shape "
+                f"{td_errors.shape} and dtype {td_errors.dtype}. No priority was changed."
+            )
+        scheme, errors = self._scheme, td_errors.astype(float).ravel()
+        batch_mean = _make_absolute(errors)
+        if not batch_mean < _LARGEST_ERROR:
+            raise ValueError(f"td_errors holds NaN or infinity. {NAN_ADVICE} No priority was changed.")
+
+        mean, reports, rescale = self.mean_error, self.reports, 1.0
+        if batch_mean > _SMALLEST_ERROR:  # Errors of zero tell nothing of the scale.
+            reports += 1
+            rate = 1 / min(reports, _REPORTS_AVERAGED)
+            mean = (1 - rate) * mean + rate * batch_mean
+            if reports == 1 and scheme.new_priority:  # Rows stored so far were priced at a mean of 1.
+                rescale = mean**scheme.alpha
+        offset = scheme.priority_offset or scheme.relative_offset * mean
+        priorities = np.array(scheme.priority(errors, offset), float).ravel()
+        if self._climbers.shape[1] < handles.size:
+            self._climbers = np.empty((2, handles.size), np.int64)
+        outcome = _update(queues, handles.ravel(), priorities, scheme.alpha, rescale, self._climbers)
+        if outcome == _BAD_HANDLE:
+            raise ValueError(_NOT_HANDLES)
+        if outcome == _BAD_PRIORITY:
+            raise ValueError("A scheme must return a positive, finite priority for each error.")
+        self.restore((mean, reports), queues)
+
+
+@entry_kernel
+def _make_absolute(errors: np.ndarray) -> float:
+    """Returns their mean. NumPy's two calls would add a tenth to a small draw and update."""
+    total = 0.0
+    for row in range(len(errors)):
+        errors[row] = abs(errors[row])
+        total += errors[row]
+    return total / max(len(errors), 1)
+
+
+@entry_kernel
+def _update(
+    queues: QueueArrays,
+    handles: np.ndarray,
+    priorities: np.ndarray,
+    alpha: float,
+    rescale: float,
+    work: np.ndarray,
+) -> int:
+    rings, forest, partitions, nodes = queues.rings, queues.forest, work[0], work[1]
+    if len(priorities) != len(handles):
+        return _BAD_PRIORITY
+    for row in range(len(handles)):
+        if not _SMALLEST_ERROR**2 < priorities[row] < 10 * _LARGEST_ERROR:
+            return _BAD_PRIORITY
+        if handles[row] != OPEN_WINDOW:
+            serial, partition = handles[row] // MAX_PARTITIONS, handles[row] % MAX_PARTITIONS
+            if partition >= len(rings) or not 0 <= serial < rings[partition].oldest + rings[partition].count:
+                return _BAD_HANDLE
+
+    if rescale != 1:
+        for node in range(len(forest.sums)):
+            forest.sums[node] *= rescale
+    live = 0
+    for row in range(len(handles)):
+        if handles[row] == OPEN_WINDOW:
+            continue
+        partition = handles[row] % MAX_PARTITIONS
+        ring = rings[partition]
+        rank = handles[row] // MAX_PARTITIONS - ring.oldest
+        if rank >= 0:  # Otherwise it was evicted after the draw.
+            place, leaf = place_of(ring, rank), priorities[row] ** alpha
+            partitions[live], nodes[live] = partition, ring.first_leaf + place
+            forest.peaks[ring.root + nodes[live]] = leaf
+            forest.sums[ring.root + nodes[live]] = leaf * recency_of(queues, ring.start + place)
+            live += 1
+
+    # A level at a time. A draw comes sorted, so rows with the same parent are neighbours and merge.
+    while live:
+        kept = 0
+        for row in range(live):
+            partition, parent = partitions[row], (nodes[row] - 1) // FAN
+            partitions[kept], nodes[kept] = partition, parent
+            is_repeat = kept > 0 and (partitions[kept - 1] == partition) & (nodes[kept - 1] == parent)
+            kept += (parent >= 0) & (not is_repeat)
+        live = kept
+        for row in range(live):
+            refresh(forest, rings[partitions[row]].root, nodes[row])
+    return _OK
