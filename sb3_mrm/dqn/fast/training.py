@@ -183,15 +183,17 @@ def _sample_uniformly(buffer: ReplayBuffer, n: int, env: VecNormalize | None, ga
     """SB3's rows from SB3's random numbers, without its two-axis indexing and second copy."""
     if env is not None:
         return replay.sample(buffer, n, env, gamma)
-    rows = np.random.randint(0, buffer.size(), n)
+    size = np.array([n])  # NumPy multiplies it out, which takes longer for a number
+    rows = np.random.randint(0, buffer.size(), size)
     if buffer.n_envs > 1:
-        rows = rows * buffer.n_envs + np.random.randint(0, buffer.n_envs, n)
+        rows = rows * buffer.n_envs + np.random.randint(0, buffer.n_envs, size)
     shape, column = (-1, *buffer.observations.shape[2:]), rows[:, None]
+    dones = buffer.dones.take(column)
     arrays = (
         buffer.observations.reshape(shape).take(rows, 0),
         buffer.actions.take(column).astype(np.int64, copy=False),
         buffer.next_observations.reshape(shape).take(rows, 0),
-        buffer.dones.take(column) * (1 - buffer.timeouts.take(column)),
+        dones - dones * buffer.timeouts.take(column),
         buffer.rewards.take(column),
     )
     to_tensor = th.from_numpy if buffer.device.type == "cpu" else partial(th.as_tensor, device=buffer.device)
