@@ -16,6 +16,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from sb3_mrm import DQN, PartitionedReplayBuffer, PrioritizedReplayBuffer, QMixDQN, RecurrentDDQN
 from sb3_mrm.dqn import fast
+from sb3_mrm.dqn.fast.cuda_graphs import CudaGraphs
+from sb3_mrm.dqn.fast.networks import QFunction
 from sb3_mrm.dqn.symmetries import reverse
 from tests.dqn.helpers import ALGORITHMS, AwkwardExtractor, Noise, Watch, assert_same_weights, build
 
@@ -174,6 +176,20 @@ def test_a_moving_unclipping_is_compiled_once():
     th._dynamo.utils.counters.clear()
     assert_same_runs(make, lambda model: setattr(model.replay_buffer, "unclipping", 0.2))
     assert th._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+
+
+@pytest.mark.parametrize("kwargs", [{}, {"replay_buffer_class": Unclipping, "n_steps": 3}])
+def test_what_a_gpu_would_record_takes_only_tensors_and_equals_the_plain_path(kwargs, monkeypatch):
+    kinds = set()
+
+    def call(_, function, arguments, *__):
+        kinds.update(map(type, arguments))
+        return function(*arguments)
+
+    monkeypatch.setattr(CudaGraphs, "call", call)
+    monkeypatch.setattr(QFunction, "is_recordable", True)
+    assert_same_runs(lambda is_fast: build(DQN, fast=is_fast, **BUSY, **kwargs))
+    assert kinds - {type(None)} == {th.Tensor}
 
 
 def test_a_patched_class_is_called(monkeypatch):

@@ -6,6 +6,8 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch as th
+from stable_baselines3.common.save_util import load_from_zip_file
 
 import sb3_mrm
 
@@ -21,6 +23,12 @@ def behaviour(model):
     parameters = [*model.q_net.parameters(), *model.q_net_target.parameters()]
     weights = sum(parameter.abs().sum().item() for parameter in parameters)
     return {"actions": actions, "weights": round(weights, 2), "steps": model.num_timesteps}
+
+
+def test_qmixs_second_network_moves_into_its_policy():
+    saved = load_from_zip_file(FOLDER / "QMixDQN.zip", load_data=False, device="cpu")[1]
+    policy = sb3_mrm.QMixDQN.load(FOLDER / "QMixDQN.zip", device="cpu").policy
+    th.testing.assert_close(policy.q_net_second.state_dict(), saved["q_net_second"], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", ["DQN", "QMixDQN", "RecurrentDDQN"])
