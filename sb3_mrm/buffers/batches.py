@@ -77,9 +77,9 @@ def gather(
     """A :class:`Batch` or a :class:`SequenceBatch`, with ``convert`` applied to its arrays."""
     records, work, weights, handles, partitions = choice
     layout, rows = engine.layout, len(handles)
-    actions = np.empty((layout.action_count * rows, layout.action_bytes), np.uint8)
+    actions = np.empty((layout.action_count * rows, engine.action_bytes), np.uint8)
     unpack(layout, records, work, actions)
-    actions = actions.view(engine.action.dtype)
+    actions = actions.view(engine.columns[0].dtype)
     observations = engine.pool.take(work.ids, (layout.id_count, rows))
     if env is not None:
         observations = env.normalize_obs(observations)
@@ -96,7 +96,7 @@ def gather(
             _convert_dict(observations, ..., convert) if engine.pool.is_dict else convert(observations),
             convert(actions.reshape(layout.action_count, rows, actions.shape[1])),
             convert(work.rewards.copy()),
-            convert(records[work.slots, layout.state_at :].view(np.float32)),
+            convert(records.view(engine.record_dtype)["states"][work.slots, 0]),
             convert(work.flags & BURNED_IN != 0),
             convert(by_step[0]),
             convert(by_step[1]),

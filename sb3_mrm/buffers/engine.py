@@ -1,16 +1,16 @@
 """The one replay engine: close a window, label it, queue it; split a batch by quota, draw it."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from sb3_mrm.buffers.queues import ADDED, STORED, QueueArrays, Queues, has_room, push
-from sb3_mrm.buffers.records import IDS, Layout, make_workspace
+from sb3_mrm.buffers.records import IDS, Column, Layout, make_workspace, record_dtype
 from sb3_mrm.buffers.sampling.priorities import Priorities
 from sb3_mrm.buffers.sampling.sampler import Choice, Sampler
-from sb3_mrm.buffers.storage.pool import Field, ObservationPool, PoolArrays, spare_ids
+from sb3_mrm.buffers.storage.pool import ObservationPool, PoolArrays, spare_ids
 from sb3_mrm.buffers.windows import WindowArrays, Windows, advance
 from sb3_mrm.checks import whole_number
 from sb3_mrm.jit import entry_kernel
@@ -29,16 +29,17 @@ class Engine:
         self,
         n_envs: int,
         layout: Layout,
-        action: Field,
+        columns: Sequence[Column],
         pool: ObservationPool,
         labeller: Labeller,
         queues: Queues,
         sampler: Sampler,
         priorities: Priorities,
     ) -> None:
-        self.layout, self.action, self.pool = layout, action, pool
+        self.layout, self.columns, self.pool = layout, columns, pool
+        self.record_dtype, self.action_bytes = record_dtype(layout, columns), layout.columns["bytes"].item(0)
         self.labeller, self.queues, self.sampler, self.priorities = labeller, queues, sampler, priorities
-        self._windows = Windows(n_envs, layout, pool, action)
+        self._windows = Windows(n_envs, layout, pool, columns)
         self._keeps_infos = layout.span > 1 and isinstance(labeller, FunctionLabeller)  # No other reads them.
         self._work, self._request = make_workspace(layout, 1), (1, 1)
 
@@ -112,7 +113,7 @@ class Engine:
         self.labeller = labeller
 
     def _add_stream(self, n_envs: int, steps: Iterable[StepArguments], label: _Label) -> None:
-        windows = Windows(n_envs, self.layout, self.pool, self.action)
+        windows = Windows(n_envs, self.layout, self.pool, self.columns)
         try:
             for step in steps:
                 self._add(windows, step, label)

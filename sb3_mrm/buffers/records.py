@@ -1,10 +1,12 @@
 """The stored form of a window of steps: one row of 32-bit words, so that a draw reads one place.
 
-A record holds, in order: a header; pool ids of observations; raw rewards; actions; a recurrent state.
+A record holds, in order: a header; pool ids of observations; raw rewards; the columns, actions first.
 A transition keeps its window's first and last observation and first action. A sequence keeps them all.
 """
 
-from typing import NamedTuple
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +18,19 @@ BIRTH, LENGTH, FLAGS, IDS = range(4)
 TERMINATED, TRUNCATED, CUT_SHORT, BURNED_IN = 1, 2, 4, 8
 ENV_SHIFT = 8  # The flags' higher bits tell the env.
 WORD = 4
+# The steps that a column keeps a value of: those with an action, the first (with the burn-in), or the last.
+EACH_STEP, FIRST_STEP, LAST_STEP = range(3)
+# What kernels know of a column: its bytes for one step, where they lie in a step and a record, and its steps.
+_PLACE = np.dtype([(name, np.int64) for name in ("bytes", "in_step", "in_record", "steps")])
+
+
+class Column(NamedTuple):
+    """Something that is added with each step and that the engine only carries."""
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    steps: int
 
 
 class Layout(NamedTuple):
@@ -26,26 +41,39 @@ class Layout(NamedTuple):
     span: int  # Steps in a full window after the burn-in.
     id_count: int
     action_count: int
-    action_bytes: int
-    state_size: int
     rewards_at: int
-    actions_at: int
-    state_at: int
     words: int
+    columns: np.ndarray
 
 
-def make_layout(
-    n_steps: int, sequence_length: int | None, burn_in: int, action_bytes: int, state_size: int
-) -> Layout:
+def make_layout(n_steps: int, sequence_length: int | None, burn_in: int, columns: Sequence[Column]) -> Layout:
     stride = sequence_length or 1
     span = stride + n_steps - 1
     kept = burn_in + span if sequence_length else 1
     rewards_at = IDS + kept + 1
-    actions_at = rewards_at + burn_in + span
-    state_at = actions_at + -(-kept * action_bytes // WORD)
-    steps = sequence_length is not None, stride, n_steps, burn_in, span
-    sizes = kept + 1, kept, action_bytes, state_size
-    return Layout(*steps, *sizes, rewards_at, actions_at, state_at, state_at + state_size)
+    places, in_step, words = np.zeros(len(columns), _PLACE), 0, rewards_at + burn_in + span
+    for index, (_, dtype, shape, steps) in enumerate(columns):
+        size = dtype.itemsize * math.prod(shape)
+        places[index] = size, in_step, words * WORD, steps
+        in_step += size
+        words += math.ceil(size * (kept if steps == EACH_STEP else 1) / WORD)
+    is_sequence = sequence_length is not None
+    return Layout(is_sequence, stride, n_steps, burn_in, span, kept + 1, kept, rewards_at, words, places)
+
+
+def record_dtype(layout: Layout, columns: Sequence[Column]) -> np.dtype:
+    """Lets Python read and write records by name, as in ``records.view(dtype)["action"]``."""
+    fields: dict[str, Any] = {
+        "rewards": ((np.float32, (layout.burn_in + layout.span,)), layout.rewards_at * WORD)
+    }
+    for (name, dtype, shape, steps), offset in zip(
+        columns, layout.columns["in_record"].tolist(), strict=True
+    ):
+        fields[name] = (dtype, (layout.action_count, *shape) if steps == EACH_STEP else shape), offset
+    formats, offsets = zip(*fields.values(), strict=True)
+    return np.dtype(
+        {"names": [*fields], "formats": formats, "offsets": offsets, "itemsize": layout.words * WORD}
+    )
 
 
 @kernel
@@ -91,11 +119,12 @@ def unpack(layout: Layout, records: np.ndarray, work: Workspace, actions: np.nda
         column = records[:, layout.rewards_at + step]
         for row in range(rows):
             work.rewards[step, row] = np.int32(column[np.uintp(work.slots[row])]).view(np.float32)
+    action = layout.columns[0]
     for step in range(layout.action_count):
-        offset = layout.actions_at * WORD + step * layout.action_bytes
+        offset = action.in_record + step * action.bytes
         for row in range(rows):
             source = records[np.uintp(work.slots[row])].ctypes.data + offset
-            copy_bytes(actions[step * rows + row].ctypes.data, source, layout.action_bytes)
+            copy_bytes(actions[step * rows + row].ctypes.data, source, action.bytes)
 
 
 @entry_kernel

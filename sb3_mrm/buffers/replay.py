@@ -218,8 +218,9 @@ class PartitionedReplayBuffer(SB3Arrays):
         :param done: With Gymnasium's ``infos`` or with ``truncations``, the terminations alone.
         :param states: ``(n_envs, state_size)``: what a recurrent agent held before it saw ``obs``.
         """
+        extras = None if states is None else {"states": states}
         with self._engine_lock:
-            self._engine.add((obs, next_obs, action, reward, done, infos, states, truncations))
+            self._engine.add((obs, next_obs, action, reward, done, infos, truncations, extras))
 
     def extend(self, buffer: ReplayBuffer | Iterable[Observations], *others: Iterable[object]) -> None:
         """Route in the rows of one of SB3's buffers, oldest first. It may have another ``n_envs``.

@@ -64,9 +64,9 @@ def damaged(cause: object) -> DamagedFileError:
 
 def _from_format_1(state: dict[str, Any], owner: object) -> dict[str, Any]:
     windows, infos = state["engine"]["windows"], pickle.loads(state["engine"]["previous_infos"])
-    windows.update(
-        cursors=np.pad(windows["cursors"], [(0, 0), (0, 1)]), recent_infos=[infos], gymnasium=False
-    )
+    windows["cursors"] = np.pad(windows["cursors"], [(0, 0), (0, 1)])
+    windows["columns"] = np.concatenate([windows["actions"], windows["states"].view(np.uint8)], axis=2)
+    windows["recent_infos"], windows["gymnasium"] = [infos], False
     queues, partitions = state["engine"]["queues"], loads(state["partitions"], owner)
     queues.update(recency=queues["count"], leaves=[np.stack([each, each]) for each in queues["leaves"]])
     state["engine"]["priorities"] = 1.0, int(any((each != 1).any() for each in queues["leaves"]))

@@ -1,18 +1,17 @@
 """A buffer's checked settings, and the engine that they describe."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import get_action_dim
 
 from sb3_mrm.buffers.engine import Engine
 from sb3_mrm.buffers.queues import Queues
-from sb3_mrm.buffers.records import make_layout
+from sb3_mrm.buffers.records import EACH_STEP, FIRST_STEP, Column, make_layout
 from sb3_mrm.buffers.sampling.priorities import Priorities
 from sb3_mrm.buffers.sampling.sampler import Sampler
 from sb3_mrm.buffers.sampling.schemes import PriorityFunction, Scheme, find_scheme
-from sb3_mrm.buffers.storage.pool import Field, ObservationPool
+from sb3_mrm.buffers.storage.pool import ObservationPool
 from sb3_mrm.checks import real_number, whole_number
 from sb3_mrm.rules import Partitions
 
@@ -85,8 +84,8 @@ class Settings(NamedTuple):
         action_space: spaces.Space,
         partitions: Partitions,
     ) -> Engine:
-        action = _action_field(action_space)
-        layout = make_layout(self.n_steps, self.sequence_length, self.burn_in, action.size, self.state_size)
+        columns = self.columns(action_space)
+        layout = make_layout(self.n_steps, self.sequence_length, self.burn_in, columns)
         whole_number(
             "n_envs times the steps in a window", n_envs * (layout.burn_in + layout.span), 1, MAX_OPEN_STEPS
         )
@@ -103,15 +102,16 @@ class Settings(NamedTuple):
         pool = ObservationPool(observation_space, expected_rows=capacity + 4 * n_envs)
         labeller = partitions.labeller.with_state(partitions.labeller.state())
         return Engine(
-            n_envs, layout, action, pool, labeller, queues, sampler, Priorities(scheme, queues.arrays)
+            n_envs, layout, columns, pool, labeller, queues, sampler, Priorities(scheme, queues.arrays)
         )
+
+    def columns(self, action_space: spaces.Space) -> list[Column]:
+        dtype = np.float32 if action_space.dtype == np.float64 else action_space.dtype  # As SB3 stores them.
+        return [
+            Column("action", np.dtype(dtype), action_space.shape or (), EACH_STEP),
+            Column("states", np.dtype(np.float32), (self.state_size,), FIRST_STEP),
+        ]
 
 
 def _if_given(name: str, value: float | None, low: float, high: float) -> float | None:
     return None if value is None else real_number(name, value, low, high)
-
-
-def _action_field(space: Any) -> Field:
-    dtype = np.dtype(np.float32 if space.dtype == np.float64 else space.dtype)  # As SB3 stores them.
-    entries = get_action_dim(space)
-    return Field(None, dtype, space.shape, (entries,), 0, entries * dtype.itemsize)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sb3_mrm.buffers.records import CUT_SHORT, TERMINATED, TRUNCATED
+from sb3_mrm.buffers.records import CUT_SHORT, TERMINATED, TRUNCATED, Column
 from sb3_mrm.buffers.storage.pool import Field
 
 Observations = ArrayLike | Mapping[str, ArrayLike]
@@ -17,29 +17,30 @@ _WORTH_NO_COPY = 4096  # Bytes.
 
 
 class Step(NamedTuple):
-    """One step of every env, apart from its observations. Actions are rows of bytes."""
+    """One step of every env, apart from its observations."""
 
-    actions: np.ndarray
     rewards: np.ndarray
     dones: np.ndarray
     endings: np.ndarray  # Meaningful only where done.
-    states: np.ndarray
+    columns: np.ndarray  # Rows of bytes.
 
 
 class StepReader:
     """Holds the step last read. Its ``obs`` and ``next_obs`` are a row of bytes per env."""
 
-    def __init__(self, n_envs: int, fields: Sequence[Field], action: Field, state_size: int) -> None:
+    def __init__(self, n_envs: int, fields: Sequence[Field], columns: Sequence[Column]) -> None:
+        values = np.zeros((n_envs, 1), [(name, dtype, shape) for name, dtype, shape, _ in columns])
         self.step = Step(
-            np.zeros((n_envs, action.size), np.uint8),
             np.zeros(n_envs, np.float32),
             np.zeros(n_envs, bool),
             np.zeros(n_envs, np.int32),
-            np.zeros((n_envs, state_size), np.float32),
+            values.view(np.uint8),
         )
+        self._extras = {column.name: values[column.name][:, 0] for column in columns}
+        self._actions = self._extras.pop("action")
+        self._needs_extras = any(view.size for view in self._extras.values())
         self.infos: Sequence[dict[str, Any]] = ()
         self.is_from_gymnasium = False
-        self._actions = action.view(self.step.actions)
         self._obs, self._next_obs = (_Rows(name, n_envs, fields) for name in ("obs", "next_obs"))
         self.obs = self.next_obs = np.zeros((0, 0), np.uint8)
 
@@ -51,16 +52,17 @@ class StepReader:
         reward: ArrayLike,
         done: ArrayLike,
         infos: Any,
-        states: ArrayLike | None = None,
         truncations: ArrayLike | None = None,
+        extras: Mapping[str, ArrayLike] | None = None,
     ) -> None:
-        _, rewards, dones, endings, own_states = self.step
+        rewards, dones, endings, _ = self.step
         self.obs, self.next_obs = self._obs.read(obs), self._next_obs.read(next_obs)
         _put(self._actions, action, "action")
         _put(rewards, reward, "reward")
         _put(dones, done, "done")
-        if states is not None or own_states.size:
-            _put(own_states, states, "states")
+        if extras or self._needs_extras:
+            for name, view in self._extras.items():
+                _put(view, (extras or {}).get(name, None if view.size else view), name)
         self.is_from_gymnasium = truncations is not None
         if not isinstance(infos, (list, tuple, np.ndarray)) or len(infos) != len(dones):
             if not isinstance(infos, dict):

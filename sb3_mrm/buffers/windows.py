@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sb3_mrm.buffers import records
-from sb3_mrm.buffers.records import CUT_SHORT, IDS, TERMINATED, TRUNCATED, WORD, Layout
+from sb3_mrm.buffers.records import CUT_SHORT, IDS, TERMINATED, TRUNCATED, Column, Layout
 from sb3_mrm.buffers.steps import RESET_FOLLOWS, Step, StepReader
 from sb3_mrm.buffers.storage.base import STEP_IDS
-from sb3_mrm.buffers.storage.pool import Field, ObservationPool, PoolArrays, acquire, release
+from sb3_mrm.buffers.storage.pool import ObservationPool, PoolArrays, acquire, release
 from sb3_mrm.jit import copy_bytes, entry_kernel, kernel
 from sb3_mrm.rules.labeller import Transition, Unscale
 
@@ -34,7 +34,7 @@ _SUMMARY = np.dtype(
     ],
     align=True,
 )
-_SAVED = ("cursors", "ids", "rewards", "actions", "states")
+_SAVED = ("cursors", "ids", "rewards", "columns")
 
 
 class WindowArrays(NamedTuple):
@@ -42,8 +42,7 @@ class WindowArrays(NamedTuple):
     # A ring of recent steps per env, with one spare place for the step being added.
     ids: np.ndarray
     rewards: np.ndarray
-    actions: np.ndarray
-    states: np.ndarray
+    columns: np.ndarray
     # What the last cut would do.
     step_ids: np.ndarray
     next_cursors: np.ndarray
@@ -55,15 +54,14 @@ class WindowArrays(NamedTuple):
 class Windows:
     """The open windows of a set of envs, and a rule's view of those just cut."""
 
-    def __init__(self, n_envs: int, layout: Layout, pool: ObservationPool, action: Field) -> None:
+    def __init__(self, n_envs: int, layout: Layout, pool: ObservationPool, columns: Sequence[Column]) -> None:
         ring = (n_envs, layout.burn_in + layout.span + 1)
         most_closed = n_envs * (math.ceil(layout.span / layout.stride) + 1)
         self.arrays = WindowArrays(
             np.zeros((n_envs, 4), np.int64),
             np.full((*ring, 2), -1, np.int32),
             np.zeros(ring, np.float32),
-            np.zeros((*ring, action.size), np.uint8),
-            np.zeros((*ring, layout.state_size), np.float32),
+            np.zeros((*ring, layout.columns["bytes"].sum()), np.uint8),
             np.zeros(n_envs, STEP_IDS),
             np.zeros((n_envs, 4), np.int64),
             np.zeros((most_closed, layout.words), np.int32),
@@ -72,12 +70,12 @@ class Windows:
         )
         self.positions = np.zeros(most_closed, np.int64)
         self.count, self.span = 0, layout.span
-        self.reader = StepReader(n_envs, pool.fields, action, layout.state_size)
+        self.reader = StepReader(n_envs, pool.fields, columns)
         self.recent_infos: deque[Sequence[dict[str, Any]]] = deque(maxlen=layout.span - 1)
         self.outcomes = self.arrays.summaries
         self._layout, self._pool = layout, pool
-        first_action = action._replace(offset=layout.actions_at * WORD + layout.burn_in * action.size)
-        self._first_actions = first_action.view(self.arrays.closed.view(np.uint8))
+        by_name = self.arrays.closed.view(records.record_dtype(layout, columns))[:, 0]
+        self._first_actions = by_name["action"][:, layout.burn_in]
         self.acquire_ids()
 
     def acquire_ids(self) -> None:
@@ -177,20 +175,26 @@ def _write_record(windows: WindowArrays, layout: Layout, env: int, end: int, fla
         record[word] = 0
     record[records.LENGTH] = end - first
     record[records.FLAGS] = flags | (records.BURNED_IN if burned_in else 0) | env << records.ENV_SHIFT
-    for column in range(layout.id_count):  # Padding repeats the nearest real observation.
-        record[IDS + column] = first_id if column < layout.burn_in else last_id
+    for at in range(layout.id_count):  # Padding repeats the nearest real observation.
+        record[IDS + at] = first_id if at < layout.burn_in else last_id
     reward = 0.0
     for step in range(start, end):
-        column, place = step - first + layout.burn_in, step % ring
-        record[layout.rewards_at + column] = np.float32(windows.rewards[env, place]).view(np.int32)
+        at, place = step - first + layout.burn_in, step % ring
+        record[layout.rewards_at + at] = np.float32(windows.rewards[env, place]).view(np.int32)
         if step >= first:
             reward += windows.rewards[env, place]
-        if column < layout.action_count:
-            record[IDS + column] = windows.ids[env, place, 0]
-            target = record[layout.actions_at :].ctypes.data + column * layout.action_bytes
-            copy_bytes(target, windows.actions[env, place].ctypes.data, layout.action_bytes)
-    state = windows.states[env, start % ring]
-    copy_bytes(record[layout.state_at :].ctypes.data, state.ctypes.data, layout.state_size * WORD)
+        if at < layout.action_count:
+            record[IDS + at] = windows.ids[env, place, 0]
+    for column in layout.columns:
+        target, low, high = record.ctypes.data + column.in_record, start, start + 1
+        if column.steps == records.EACH_STEP:
+            target += (start - first + layout.burn_in) * column.bytes
+            high = min(end, first - layout.burn_in + layout.action_count)
+        elif column.steps == records.LAST_STEP:
+            low, high = end - 1, end
+        for step in range(low, high):
+            source = windows.columns[env, step % ring].ctypes.data + column.in_step
+            copy_bytes(target + (step - low) * column.bytes, source, column.bytes)
 
     summary = windows.summaries[row]
     summary.env, summary.reward, summary.length = env, reward, end - first
@@ -245,10 +249,7 @@ def _cut_step(windows: WindowArrays, layout: Layout, step: Step) -> int:
         windows.ids[env, place, 1] = ids.next_obs
         windows.rewards[env, place] = step.rewards[env]
         copy_bytes(
-            windows.actions[env, place].ctypes.data, step.actions[env].ctypes.data, layout.action_bytes
-        )
-        copy_bytes(
-            windows.states[env, place].ctypes.data, step.states[env].ctypes.data, layout.state_size * WORD
+            windows.columns[env, place].ctypes.data, step.columns[env].ctypes.data, step.columns.shape[1]
         )
         cursor[NOW] += 1
         count = _cut(windows, layout, env, ending & ~RESET_FOLLOWS, count)

@@ -9,8 +9,10 @@ import zlib
 import numpy as np
 import pytest
 
+from sb3_mrm.buffers.records import EACH_STEP, FIRST_STEP, LAST_STEP, Column
+from sb3_mrm.buffers.settings import Settings
 from sb3_mrm.buffers.storage.base import Storage
-from tests.buffers.streams import assert_references_add_up, assert_same, snapshot
+from tests.buffers.streams import assert_references_add_up, assert_same, make, snapshot
 from tests.buffers.test_format_1 import KINDS, as_saved, feed
 
 AS_PYTHON = """
@@ -52,6 +54,30 @@ def test_a_storage_in_plain_python_holds_the_same(kind, monkeypatch):
     assert type(buffer._engine.pool.storage) is Zipped
     assert_same(snapshot(buffer), expected)
     assert_references_add_up(buffer)
+
+
+@pytest.mark.parametrize(
+    ("windows", "each", "first", "last"),
+    [
+        ({"n_steps": 3}, [[1], [2], [3], [4], [5]], [1, 2, 3, 4, 5], [3, 4, 5, 5, 5]),
+        ({"sequence_length": 2, "burn_in": 1}, [[0, 1, 2], [2, 3, 4], [4, 5, 0]], [1, 2, 4], [2, 4, 5]),
+    ],
+)
+def test_a_new_column_is_cut_into_windows_and_saved(windows, each, first, last, monkeypatch):
+    more = [
+        Column("each", np.dtype(np.uint8), (), EACH_STEP),
+        Column("first", np.dtype(np.float64), (), FIRST_STEP),
+        Column("last", np.dtype(np.int16), (), LAST_STEP),
+    ]
+    usual = Settings.columns
+    monkeypatch.setattr(Settings, "columns", lambda *arguments: usual(*arguments) + more)
+    buffer = make(rule="uniform", gamma=1, **windows)
+    for step in range(1, 6):
+        extras = dict.fromkeys(["each", "first", "last"], step)
+        buffer._engine.add(([step], [step + 1], [0], [0], [step == 5], [{}], None, extras))
+        buffer = pickle.loads(pickle.dumps(buffer))
+    stored = buffer._engine.queues.arrays.records[: len(each)].view(buffer._engine.record_dtype)[:, 0]
+    assert [stored[column.name].tolist() for column in more] == [each, first, last]
 
 
 def exercise_every_kernel():

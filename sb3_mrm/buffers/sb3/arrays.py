@@ -15,7 +15,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_mrm.buffers.engine import Engine
 from sb3_mrm.buffers.queues import ARRIVED
-from sb3_mrm.buffers.records import FLAGS, IDS, TERMINATED, TRUNCATED, WORD
+from sb3_mrm.buffers.records import FLAGS, IDS, TERMINATED, TRUNCATED
 from sb3_mrm.buffers.sb3.lazy_array import LazyArray
 from sb3_mrm.buffers.sb3.time_order import ranks_of, slots_at
 from sb3_mrm.buffers.settings import Settings
@@ -48,12 +48,18 @@ class _Array:
             raise AttributeError(
                 f"This buffer holds sequences, so it has no {self._name}. Use transitions()."
             )
-        name, pool, write = self._name, buffer._engine.pool, partial(buffer._write_rows, self._name)
-        arrays = {
-            field.key: LazyArray(buffer.buffer_size, partial(buffer._read_rows, name, field), write)
-            for field in (pool.fields if name.endswith("observations") else [buffer._engine.action])
-        }
-        return arrays[None] if None in arrays else _DictOfArrays(arrays)
+
+        def array(field: Field | None) -> LazyArray:
+            read, write = (
+                partial(buffer._read_rows, self._name, field),
+                partial(buffer._write_rows, self._name),
+            )
+            return LazyArray(buffer.buffer_size, read, write)
+
+        if not self._name.endswith("observations"):
+            return array(None)
+        arrays = _DictOfArrays({field.key: array(field) for field in buffer._engine.pool.fields})
+        return arrays if buffer._engine.pool.is_dict else arrays[None]
 
     def __set__(self, buffer: "SB3Arrays", value: Any) -> None:
         if isinstance(arrays := getattr(buffer, self._name), dict):
@@ -127,22 +133,21 @@ class SB3Arrays(ReplayBuffer):
         envs = np.random.randint(0, high=self.n_envs, size=(len(rows),)) % is_filled.sum(axis=1)
         return slots_at(self._engine.queues.arrays, ranks[:, 0] + envs)
 
-    def _read_rows(self, name: str, field: Field, rows: np.ndarray) -> np.ndarray:
+    def _read_rows(self, name: str, field: Field | None, rows: np.ndarray) -> np.ndarray:
         with self._engine_lock:
             layout, queues = self._engine.layout, self._engine.queues.arrays
             ranks, is_filled = self._ranks(rows)
             records = queues.records[slots_at(queues, ranks[is_filled])]
-            if name.endswith("observations"):
+            by_name = records.view(self._engine.record_dtype)[:, 0]
+            if field is not None:
                 ids = records[:, IDS + (name == "next_observations")].copy()
                 values = self._engine.pool.read(ids, len(ids), field.offset, field.size).view(field.dtype)
                 values = values.reshape(len(ids), *field.sample_shape)
             elif name == "actions":
-                values = records[:, layout.actions_at :].view(np.uint8)[:, : field.size].view(field.dtype)
+                values = by_name["action"].reshape(len(records), self.action_dim)
             elif name == "rewards":
-                by_step = records[:, layout.rewards_at : layout.rewards_at + layout.span].view(np.float32)
-                values = (by_step @ (self._settings.gamma or 0.0) ** np.arange(layout.span)).astype(
-                    np.float32
-                )
+                discounts = (self._settings.gamma or 0.0) ** np.arange(layout.span)
+                values = (by_name["rewards"] @ discounts).astype(np.float32)
             else:
                 flags = _ENDED if name == "dones" else TRUNCATED * self.handle_timeout_termination
                 values = (records[:, FLAGS] & flags != 0).astype(np.float32)
@@ -169,9 +174,10 @@ class SB3Arrays(ReplayBuffer):
 
             slots, values = slots_at(queues, ranks[is_filled]), block[is_filled]
             if name in ("actions", "rewards"):
-                start = WORD * (layout.actions_at if name == "actions" else layout.rewards_at)
-                raw = (values if values.ndim == 2 else values[:, None]).view(np.uint8)
-                queues.records.view(np.uint8)[slots, start : start + raw.shape[1]] = raw
+                column = queues.records.view(self._engine.record_dtype)[
+                    "action" if name == "actions" else name
+                ]
+                column[slots] = values.reshape(len(values), *column.shape[1:])
             else:
                 old = queues.records[slots, FLAGS] & _ENDED
                 if name == "dones":
