@@ -80,11 +80,12 @@ def gather(
     actions = np.empty((layout.action_count * rows, engine.action_bytes), np.uint8)
     unpack(layout, records, work, actions)
     actions = actions.view(engine.columns[0].dtype)
-    observations = engine.pool.take(work.ids, (layout.id_count, rows))
+    observations = engine.pool.take(work.ids)
     if env is not None:
         observations = env.normalize_obs(observations)
         # Step by step, before summing, because normalising also clips.
-        work.rewards[...] = env.normalize_reward(work.rewards)
+        rewards = work.rewards.reshape(-1, 1)
+        rewards[...] = env.normalize_reward(rewards)
     returns = np.empty((3, layout.stride * rows, 1), np.float32)
     done_flags = TERMINATED if handle_timeouts else TERMINATED | TRUNCATED
     n_step_returns(layout, work, 1.0 if gamma is None else gamma, done_flags, returns)
@@ -93,7 +94,7 @@ def gather(
         steps = np.arange(layout.stride)[:, None]
         by_step = returns.reshape(3, layout.stride, rows)
         return SequenceBatch(
-            _convert_dict(observations, ..., convert) if engine.pool.is_dict else convert(observations),
+            _apply(lambda part: convert(part.reshape(layout.id_count, rows, *part.shape[1:])), observations),
             convert(actions.reshape(layout.action_count, rows, actions.shape[1])),
             convert(work.rewards.copy()),
             convert(records.view(engine.record_dtype)["states"][work.slots, 0]),
@@ -108,14 +109,17 @@ def gather(
             partitions,
         )
     if engine.pool.is_dict:
-        first, last = _convert_dict(observations, 0, convert), _convert_dict(observations, 1, convert)
+        first = {key: convert(part[:rows]) for key, part in observations.items()}
+        last = {key: convert(part[rows:]) for key, part in observations.items()}
     else:
-        first, last = convert(observations[0]), convert(observations[1])
+        first, last = convert(observations[:rows]), convert(observations[rows:])
     rewards, dones = convert(returns[0]), convert(returns[1])
     discounts = None if gamma is None else convert(returns[2])
     fields = first, convert(actions), last, dones, rewards, discounts, convert(weights), handles, partitions
     return tuple.__new__(Batch, fields)  # Twice as quick as Batch(*fields).
 
 
-def _convert_dict(observations: dict[str, np.ndarray], index: Any, convert: Convert) -> dict[str, Any]:
-    return {key: convert(part[index]) for key, part in observations.items()}
+def _apply(function: Convert, observations: Any) -> Any:
+    if isinstance(observations, dict):
+        return {key: function(part) for key, part in observations.items()}
+    return function(observations)

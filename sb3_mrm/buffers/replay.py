@@ -362,6 +362,8 @@ class PartitionedReplayBuffer(SB3Arrays):
 
     def _gather(self, choice: Choice, env: VecNormalize | None) -> Any:
         to_tensor = th.from_numpy if self.device == _CPU else partial(th.as_tensor, device=self.device)
+        if self._overrides_helpers:
+            to_tensor, env = self.to_torch, self._through_own_helpers(env)
         return gather(
             self._engine, choice, env, self._settings.gamma, self.handle_timeout_termination, to_tensor
         )

@@ -200,6 +200,37 @@ def test_a_write_that_cannot_take_effect_is_refused(write, keywords, message):
     assert_same(snapshot(buffer), before)
 
 
+@pytest.mark.parametrize("name", ["float16", "dict"])
+def test_calling_a_new_buffer_full_gives_sb3s_rows_of_zeros(name):
+    env = noise_env(OBSERVATIONS[name], n_envs=2)
+    for buffer in (buffers := pair(env, 10)):
+        buffer.full = True
+    play(env, buffers, 2)
+    assert_same(*map(arrays, buffers))
+
+
+@pytest.mark.parametrize("normalizes", [False, True])
+def test_overrides_of_sb3s_helpers_are_called(normalizes):
+    class Helpers:
+        def to_torch(self, array, copy=True):
+            return super().to_torch(array, copy).double()
+
+        def _normalize_obs(self, obs, env=None):
+            return ReplayBuffer._normalize_obs(obs, env)[:, :2]
+
+        def _normalize_reward(self, reward, env=None):
+            return np.sign(reward[:, [0]])
+
+    env = VecNormalize(noise_env(VECTOR))
+    buffers = [
+        type("Own", (Helpers, cls), {})(9, VECTOR, DISCRETE)
+        for cls in (PartitionedReplayBuffer, ReplayBuffer)
+    ]
+    play(env, buffers, 9)
+    assert_same(*(buffer._get_samples(np.arange(9), env if normalizes else None) for buffer in buffers))
+    assert set(buffers[0].sample(32).rewards.flatten().tolist()) == {-1, 1}
+
+
 def test_rows_that_do_not_exist_are_refused():
     with pytest.raises(IndexError, match="holds nothing"):
         fill(make(9), range(4))._get_samples(np.array([4]))

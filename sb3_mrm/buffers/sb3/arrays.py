@@ -4,14 +4,15 @@ Records fill the arrays ``(buffer_size, n_envs, ...)`` in time order, and the ne
 """
 
 import sys
-from collections.abc import Callable
 from functools import partial
 from threading import RLock
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_mrm.buffers.engine import Engine
 from sb3_mrm.buffers.queues import ARRIVED
@@ -50,11 +51,8 @@ class _Array:
             )
 
         def array(field: Field | None) -> LazyArray:
-            read, write = (
-                partial(buffer._read_rows, self._name, field),
-                partial(buffer._write_rows, self._name),
-            )
-            return LazyArray(buffer.buffer_size, read, write)
+            read = partial(buffer._read_rows, self._name, field)
+            return LazyArray(buffer.buffer_size, read, partial(buffer._write_rows, self._name))
 
         if not self._name.endswith("observations"):
             return array(None)
@@ -75,18 +73,11 @@ class _DictOfArrays(dict[Any, LazyArray]):
         return dict, (dict(self),)
 
 
-def _follows_contents(compute: Callable[[Any], Any]) -> Any:
-    def assign(buffer: "SB3Arrays", value: object) -> None:
-        if value != compute(buffer):
-            _refuse(compute.__name__, "it follows from what is stored")
-
-    return property(compute, assign)
-
-
 class SB3Arrays(ReplayBuffer):
     _engine: Engine
     _engine_lock: RLock
     _settings: Settings
+    _overrides_helpers = False
 
     observations = _Array()
     next_observations = _Array()
@@ -94,6 +85,19 @@ class SB3Arrays(ReplayBuffer):
     rewards = _Array()
     dones = _Array()
     timeouts = _Array()
+
+    def __init_subclass__(cls, **keywords: object) -> None:
+        super().__init_subclass__(**keywords)
+        helpers = ("to_torch", "_normalize_obs", "_normalize_reward")  # A draw is quicker without SB3's.
+        cls._overrides_helpers = any(
+            getattr(cls, name) is not getattr(ReplayBuffer, name) for name in helpers
+        )
+
+    def _through_own_helpers(self, env: VecNormalize | None) -> Any:
+        return SimpleNamespace(
+            normalize_obs=lambda obs: self._normalize_obs(obs, env),
+            normalize_reward=lambda rewards: self._normalize_reward(rewards, env),
+        )
 
     def close_windows(self) -> None:
         """End the open n-step windows and sequences, as a time-out would. Call it on a manual reset."""
@@ -103,20 +107,37 @@ class SB3Arrays(ReplayBuffer):
     def size(self) -> int:
         return min(-(-self._engine.stored // self.n_envs), self.buffer_size)
 
-    @_follows_contents
+    @property
     def full(self) -> bool:
         return self.size() == self.buffer_size
 
-    @_follows_contents
+    @full.setter
+    def full(self, full: bool) -> None:
+        engine = self._engine
+        if full and not engine.added and engine.queues.arrays.shares_space:  # SB3's new arrays hold zeros.
+            zeros = {field.key: np.zeros((self.n_envs, *field.env_shape)) for field in engine.pool.fields}
+            obs, nothing = zeros.get(None, zeros), np.zeros(self.n_envs)
+            actions = np.zeros((self.n_envs, self.action_dim))
+            for _ in range(self.buffer_size):
+                self.add(obs, obs, actions, nothing, nothing, [{}] * self.n_envs)  # type: ignore[arg-type]
+            self.close_windows()
+        elif full != self.full:
+            _refuse("full", "it follows from what is stored")
+
+    @property
     def pos(self) -> int:
         arrived = self._engine.queues.arrays.totals.item(ARRIVED)
         return -(-arrived // self.n_envs) % self.buffer_size if self.full else self.size()
 
+    @pos.setter
+    def pos(self, pos: int) -> None:
+        if pos != self.pos:
+            _refuse("pos", "it follows from what is stored")
+
     def _ranks(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each env in each of these rows, its rank in time and whether a record is there."""
-        ranks = (rows[:, None] - self.pos + self.size()) % self.buffer_size * self.n_envs + np.arange(
-            self.n_envs
-        )
+        rows_before = (rows - self.pos + self.size()) % self.buffer_size
+        ranks = rows_before[:, None] * self.n_envs + np.arange(self.n_envs)
         return ranks, ranks < self._engine.stored
 
     def _rows_of(self, slots: np.ndarray) -> np.ndarray:

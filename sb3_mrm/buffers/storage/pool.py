@@ -69,11 +69,11 @@ class ObservationPool:
             references[:used], free_ids[:free] = old.references[:used], old.free_ids[:free]
             self.arrays = PoolArrays(references, free_ids, old.counts)
 
-    def take(self, ids: np.ndarray, leading_shape: tuple[int, ...]) -> Any:
-        """The rows ``ids`` (flat, int32), shaped as SB3 samples them: an array, or a dict of arrays."""
+    def take(self, ids: np.ndarray) -> Any:
+        """The rows ``ids`` (int32), shaped as SB3 samples them: an array, or a dict of arrays."""
         taken = {}
         for key, dtype, _, shape, offset, size in self.fields:
-            taken[key] = np.ndarray(leading_shape + shape, dtype, self.read(ids, len(ids), offset, size))
+            taken[key] = np.ndarray((len(ids), *shape), dtype, self.read(ids, len(ids), offset, size))
         return taken if self.is_dict else taken[None]
 
     def copies(self, ids: np.ndarray, count: int) -> Any:
