@@ -13,6 +13,7 @@ import sb3_mrm
 from sb3_mrm.zoo.errors import Place
 
 MAX_ENVS = 4096
+_ONLY_OURS = {"rule", "quotas", "capacities", "scheme", "alpha", "recency", "bias_correction"}
 _SHARED = {"n_steps", "gamma"}  # by the model and its buffer
 
 # Keys that the Zoo reads itself, with their types, and arguments that it alone may pass.
@@ -112,7 +113,7 @@ class Block:
         place = self.places["replay_buffer_kwargs"]
         cls = self.buffer_class
         if cls is None:
-            if self.buffer_kwargs.keys() & {"rule", "quotas", "capacities", "alpha", "bias_correction"}:
+            if self.buffer_kwargs.keys() & _ONLY_OURS:
                 raise place.error("these need 'replay_buffer_class: PartitionedReplayBuffer' beside them.")
             return
         types = parameters(cls, without=_SET_BY_MODEL)

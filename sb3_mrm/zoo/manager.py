@@ -136,8 +136,9 @@ class BlockManager(ExperimentManager):
                 "with 'normalize', SB3 would store single frames in the buffer. Stack them first, with "
                 "'env_wrapper: [gymnasium.wrappers.FrameStackObservation: {stack_size: 4}]'."
             )
-        weighted = kwargs.get("alpha", self.block.is_prioritized) or kwargs.get("bias_correction")
-        if weighted and self.algo in _OWN_LOSS:
+        has_scheme = kwargs.get("scheme") or self.block.is_prioritized
+        prioritized = has_scheme if kwargs.get("alpha") is None else kwargs["alpha"]
+        if (prioritized or kwargs.get("bias_correction")) and self.algo in _OWN_LOSS:
             raise self.block.place_of("replay_buffer_class").error(
                 f"{self.algo} has its own loss, and cannot use priorities or bias_correction."
             )

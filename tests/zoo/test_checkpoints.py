@@ -108,7 +108,7 @@ def test_a_released_run_plays_and_resumes(steps_seen, released):
         pickle.loads((released.with_name(f"Bridge-v0_{run}") / "replay_buffer.pkl").read_bytes())
         for run in (1, 3)
     )
-    assert (new.size(), new.rule, new.alpha, new.quotas) == (128, old.rule, 0, old.quotas)
+    assert (new.size(), new.rule, new.alpha, new.quotas) == (128, "signs", 0, old.quotas)
 
 
 def test_a_released_checkpoint_without_statistics_is_refused(command, released):
