@@ -9,11 +9,13 @@ from typing import Any, TypeVar
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import get_parameters_by_name
 from stable_baselines3.dqn.policies import DQNPolicy
 from stable_baselines3.her import HerReplayBuffer
 from torch import nn
 
+from sb3_mrm.buffers import PartitionedReplayBuffer
 from sb3_mrm.buffers.sb3.fit import check_fit, follow_model
 from sb3_mrm.checks import find_function, real_number, whole_number
 from sb3_mrm.dqn import replay
@@ -48,10 +50,10 @@ class BaseDQN(TrainingLoop):
         save_whole(super().save, "zip", path, exclude, include)
 
     @classmethod
-    def load(cls: type[SelfDQN], path: File, *args: Any, **kwargs: Any) -> SelfDQN:
+    def load(cls: type[SelfDQN], path: File, env: GymEnv | None = None, *args: Any, **kwargs: Any) -> SelfDQN:
         """Load as SB3 does, naming a file that is cut short."""
         with reading(path):
-            return super().load(path, *args, **kwargs | within_limits(kwargs))
+            return super().load(path, env, *args, **kwargs | within_limits(kwargs))
 
     def save_replay_buffer(self, path: File) -> None:
         """Save the buffer, replacing an existing file as :meth:`save` does."""
@@ -97,6 +99,9 @@ class BaseDQN(TrainingLoop):
         for name in ("train_freq", "target_update_interval"):
             setattr(self, name, as_interval(name, getattr(self, name)))
         self._convert_train_freq()
+        discounts = issubclass(self.replay_buffer_class or PartitionedReplayBuffer, replay.DISCOUNTING)
+        if self.num_timesteps and discounts and "gamma" in self.replay_buffer_kwargs:
+            self.replay_buffer_kwargs["gamma"] = self.gamma  # it may have changed as the saved model trained
         self._current_augment()
         if isinstance(self.target_update_interval, int) and self.n_envs > self.target_update_interval:
             warnings.warn(
@@ -174,10 +179,10 @@ class BaseDQN(TrainingLoop):
         self._update_learning_rate(self.policy.optimizer)
         buffer = self.replay_buffer
         assert buffer is not None, "The replay buffer is not defined"
-        if hasattr(buffer, "n_steps"):
+        if hasattr(buffer, "n_steps") and isinstance(buffer, replay.DISCOUNTING):  # the first is far quicker
             follow_model(buffer, self)
-        if hasattr(buffer, "set_progress"):
-            buffer.set_progress(1 - self._current_progress_remaining)
+            if isinstance(buffer, PartitionedReplayBuffer):
+                buffer.set_progress(1 - self._current_progress_remaining)
         return buffer
 
     def _log_training(self, gradient_steps: int, total_loss: float) -> None:

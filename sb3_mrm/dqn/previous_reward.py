@@ -8,6 +8,7 @@ from gymnasium import spaces
 from gymnasium.utils import RecordConstructorArgs
 
 KEY = "previous_reward"
+Extended = np.ndarray | dict[str, object]
 
 
 class PreviousReward(gym.Wrapper, RecordConstructorArgs):
@@ -34,15 +35,15 @@ class PreviousReward(gym.Wrapper, RecordConstructorArgs):
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    ) -> tuple[Extended, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
         return self._extend(observation, 0.0), info
 
-    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+    def step(self, action: object) -> tuple[Extended, SupportsFloat, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         return self._extend(observation, reward), reward, terminated, truncated, info
 
-    def _extend(self, observation: Any, reward: SupportsFloat) -> Any:
+    def _extend(self, observation: Any, reward: SupportsFloat) -> Extended:
         entry = np.array([reward], np.float32)
         if self._is_vector:
             return np.concatenate([observation, entry], dtype=self.observation_space.dtype)

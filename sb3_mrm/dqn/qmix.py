@@ -89,11 +89,8 @@ class QMixDQN(DQN):
             return
         ratio = 1.0 if self.weight_copy == "full" else np.random.random()
         if self.weight_copy == "mask":
-            with th.no_grad():
-                for first, second in zip(
-                    self.q_net.parameters(), self.q_net_second.parameters(), strict=True
-                ):
-                    second.copy_(th.where(th.rand_like(first) < ratio, first, second))
+            for first, second in zip(self.q_net.parameters(), self.q_net_second.parameters(), strict=True):
+                second.data.copy_(th.where(th.rand_like(first) < ratio, first.data, second.data))
         else:
             polyak_update(self.q_net.parameters(), self.q_net_second.parameters(), ratio)
         polyak_update(self.batch_norm_stats, get_parameters_by_name(self.q_net_second, ["running_"]), 1.0)

@@ -12,6 +12,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_mrm.buffers import PartitionedReplayBuffer
 from sb3_mrm.buffers.sb3.adapter import untrack
 
+DISCOUNTING = (PartitionedReplayBuffer, NStepReplayBuffer)  # the buffers that take n_steps and gamma
+
 
 class Minibatch(NamedTuple):
     """SB3's sample fields, any importance weights, and the rows' handles if they have priorities."""
@@ -33,7 +35,7 @@ def sample(buffer: ReplayBuffer, batch_size: int, env: VecNormalize | None, gamm
     if isinstance(buffer, PartitionedReplayBuffer) and buffer.weighted:
         rewards, weights, handles = untrack(samples)
         handles = handles if buffer.prioritized else None
-    discounts = gamma if samples.discounts is None else samples.discounts
+    discounts = gamma if getattr(samples, "discounts", None) is None else samples.discounts
     rows = samples.observations, samples.actions.long(), samples.next_observations
     return Minibatch(*rows, samples.dones, rewards, discounts, weights, handles)
 
@@ -53,7 +55,7 @@ def choose_buffer(
         buffer_class = PartitionedReplayBuffer if is_dict else NStepReplayBuffer
         kwargs = {"rule": "uniform", **kwargs} if is_dict else kwargs
     assert buffer_class is not None
-    if issubclass(buffer_class, (PartitionedReplayBuffer, NStepReplayBuffer)):
+    if issubclass(buffer_class, DISCOUNTING):
         # SB3 tells users to give n_steps to the buffer alone, so the algorithm's default gives way.
         shared = {"gamma": gamma} if n_steps == 1 else {"gamma": gamma, "n_steps": n_steps}
         return buffer_class, pass_on(kwargs, **shared)

@@ -88,6 +88,13 @@ def test_values_follow_a_gamma_that_a_callback_sets(algorithm, kwargs):
     assert (watch.seen[29], watch.seen[-1]) == pytest.approx((1, 5), abs=0.01)
 
 
+def test_a_model_whose_gamma_has_changed_loads(tmp_path):
+    model = build(DQN, replay_buffer_class=PrioritizedReplayBuffer, replay_buffer_kwargs={"gamma": 0.99})
+    model.learn(12).gamma = 0.5
+    model.save(tmp_path / "model")
+    assert DQN.load(tmp_path / "model").replay_buffer.gamma == 0.5
+
+
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("n_envs", [1, 3])
 def test_actions_can_be_masked_on_the_instance(algorithm, n_envs):

@@ -44,7 +44,7 @@ class Collecting:
         applies = (
             guard.is_stock(model, "predict", "_explore", "_sample_action", "_store_transition", "_on_step")
             and guard.is_stock(policy, "predict", "_predict", "obs_to_tensor", "set_training_mode")
-            and guard.item(policy._modules, "q_net") is model.q_net
+            and networks == [guard.item(policy._modules, name) for name in model._acting_networks]
             and all(guard.is_stock(each, "_predict") and guard.is_unhooked(each) for each in networks)
         )
         return cls(guard, model, env, buffer) if applies else None
