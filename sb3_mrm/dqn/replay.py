@@ -35,9 +35,11 @@ def sample(buffer: ReplayBuffer, batch_size: int, env: VecNormalize | None, gamm
     if isinstance(buffer, PartitionedReplayBuffer) and buffer.weighted:
         rewards, weights, handles = untrack(samples)
         handles = handles if buffer.prioritized else None
-    discounts = gamma if getattr(samples, "discounts", None) is None else samples.discounts
+    discounts = getattr(samples, "discounts", None)
     rows = samples.observations, samples.actions.long(), samples.next_observations
-    return Minibatch(*rows, samples.dones, rewards, discounts, weights, handles)
+    return Minibatch(
+        *rows, samples.dones, rewards, gamma if discounts is None else discounts, weights, handles
+    )
 
 
 def choose_buffer(

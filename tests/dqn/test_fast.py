@@ -18,6 +18,7 @@ from sb3_mrm import DQN, PartitionedReplayBuffer, PrioritizedReplayBuffer, QMixD
 from sb3_mrm.dqn import fast
 from sb3_mrm.dqn.fast.cuda_graphs import CudaGraphs
 from sb3_mrm.dqn.fast.networks import QFunction
+from sb3_mrm.dqn.fast.training import _stock_draw
 from sb3_mrm.dqn.symmetries import reverse
 from tests.dqn.helpers import ALGORITHMS, AwkwardExtractor, Noise, Watch, assert_same_weights, build
 
@@ -92,7 +93,8 @@ def test_fast_and_plain_runs_are_equal(algorithm, n_envs, kwargs):
         env = VecNormalize(env) if settings.pop("normalize", False) else env
         return build(algorithm, env, "MultiInput" if space is DICT else "Mlp", fast=is_fast, **settings)
 
-    assert shortcuts_of(assert_same_runs(make)) == (True, True)
+    model = assert_same_runs(make)
+    assert shortcuts_of(model) == (True, True) and model._shortcut(_stock_draw, model.replay_buffer)
 
 
 def test_dropout_and_batch_norm_are_switched_alike():
