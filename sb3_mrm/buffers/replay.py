@@ -78,15 +78,15 @@ class PartitionedReplayBuffer(SB3Arrays):
     :param state_size: Length of the recurrent state kept with each sequence.
     """
 
-    bias_correction = _setting("bias_correction")
-    alpha = _setting("alpha", "_scheme")
-    beta_steps = _setting("beta_steps")
-    priority_offset = _setting("priority_offset", "_scheme")
-    recency = _setting("recency", "_scheme")
-    n_steps = _setting("n_steps")
-    sequence_length = _setting("sequence_length")
-    burn_in = _setting("burn_in")
-    state_size = _setting("state_size")
+    bias_correction: float = _setting("bias_correction")
+    alpha: float = _setting("alpha", "_scheme")
+    beta_steps: int | None = _setting("beta_steps")
+    priority_offset: float | None = _setting("priority_offset", "_scheme")
+    recency: float = _setting("recency", "_scheme")
+    n_steps: int = _setting("n_steps")
+    sequence_length: int | None = _setting("sequence_length")
+    burn_in: int = _setting("burn_in")
+    state_size: int = _setting("state_size")
 
     def __init__(
         self,
@@ -256,19 +256,22 @@ class PartitionedReplayBuffer(SB3Arrays):
         model = training_model()
         if model is not None and model.replay_buffer is self:
             follow_model(self, model)
-            self.set_progress(max(1 - model._current_progress_remaining, 0))
+            if model.env is not None:  # One without an env, as in parallel training, counts no steps.
+                self.set_progress(max(1 - model._current_progress_remaining, 0))
         if getattr(self._get_samples, "__func__", None) is not _OWN_GET_SAMPLES:
             return self._sample_through_override(batch_size, env, model is not None)
         batch = self.draw(batch_size, env)
-        return self._as_samples(batch, self._tracked_rewards(batch, model is not None))
+        rewards = self._tracked_rewards(batch, model is not None) if self.weighted else batch.rewards
+        return self._as_samples(batch, rewards)
+
+    def _needs_weights(self) -> bool:
+        """Until errors come in, the weights of priorities that nobody asked for are all 1."""
+        given = self._settings
+        return bool(given.scheme or given.alpha or given.bias_correction or self._engine.priorities.reports)
 
     def _tracked_rewards(self, batch: Batch[th.Tensor], in_train: bool) -> th.Tensor:
-        if not self.weighted:
-            return batch.rewards
-        given, update = self._settings, self.update_priorities if self.prioritized else None
-        # Until errors come in, the weights of priorities that nobody asked for are all 1.
-        is_needed = given.scheme or given.alpha or given.bias_correction or self._engine.priorities.reports
-        return self._adapter.track(batch, update, self.unclipping, bool(is_needed), in_train)
+        update = self.update_priorities if self._scheme.alpha else None
+        return self._adapter.track(batch, update, self.unclipping, self._needs_weights(), in_train)
 
     def _as_samples(self, batch: Batch[th.Tensor], rewards: th.Tensor) -> Samples:
         samples: Any = DictReplayBufferSamples if self._engine.pool.is_dict else ReplayBufferSamples
@@ -284,20 +287,19 @@ class PartitionedReplayBuffer(SB3Arrays):
                 samples = self._get_samples(rows, env=env)
             finally:
                 was_taken, self._on_offer = self._on_offer is None, None
-        lost_its_rows = (self.weighted or len(self.labels) > 1) and not (
-            was_taken or (self.n_envs == 1 and th.equal(samples.actions, batch.actions))
-        )
-        if lost_its_rows or (self.n_steps > 1 and samples.discounts is None):
+        is_as_drawn = was_taken or (self.n_envs == 1 and th.equal(samples.actions, batch.actions))
+        has_quotas = len(self.labels) > 1 and not self._partitions.follows_stream
+        needs_its_rows = has_quotas or (self.weighted and self._needs_weights())
+        if (needs_its_rows and not is_as_drawn) or (self.n_steps > 1 and samples.discounts is None):
             raise RuntimeError(
                 "This _get_samples() picks rows or envs itself, or gives no discounts, which would undo the "
                 "quotas, priorities or n-step returns. Start from super()._get_samples(batch_inds, env), or "
                 "give the buffer rule='uniform' and no other setting."
             )
-        if not self.weighted:
-            return samples
-        return samples._replace(
-            rewards=self._tracked_rewards(batch._replace(rewards=samples.rewards), in_train)
-        )
+        if self.weighted and is_as_drawn:
+            batch = batch._replace(rewards=samples.rewards)
+            return samples._replace(rewards=self._tracked_rewards(batch, in_train))
+        return samples
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Samples:  # type: ignore[override]
         with self._engine_lock:
@@ -350,15 +352,14 @@ class PartitionedReplayBuffer(SB3Arrays):
         with self._engine_lock:
             return self._engine.queues.leaves(self._position(label)) ** (1 / (self.alpha or 1))
 
-    def stats(self) -> dict[Label, dict[str, Any]]:
+    def stats(self) -> dict[Label, dict[str, float]]:
         """For each label: ``stored`` and ``capacity`` in steps; ``arrivals``; its ``quota``; the rows
         ``sampled`` and their ``sampled_share``; the mean ``age`` of its rows, in added transitions; and
         whether it is ``prioritized``, which takes an algorithm that has reported TD errors.
         """
-        state = {"prioritized": self._engine.priorities.reports > 0}
-        return {
-            label: row | state for label, row in zip(self.labels, self._engine.queues.stats(), strict=True)
-        }
+        with self._engine_lock:
+            rows, state = self._engine.queues.stats(), {"prioritized": self._engine.priorities.reports > 0}
+        return {label: row | state for label, row in zip(self.labels, rows, strict=True)}
 
     def _gather(self, choice: Choice, env: VecNormalize | None) -> Any:
         to_tensor = th.from_numpy if self.device == _CPU else partial(th.as_tensor, device=self.device)
@@ -404,9 +405,11 @@ class PartitionedReplayBuffer(SB3Arrays):
         vars(self).update(state["subclass_attributes"])
 
     def __deepcopy__(self, memo: dict[int, object]) -> "PartitionedReplayBuffer":
-        callback = caller(object, "_on_rollout_end")
+        callback: Any = caller(object, "_on_rollout_end")
         if any(kind.__name__ == "ParallelTrainCallback" for kind in type(callback).__mro__):
-            return self  # The Zoo copies to keep its threads apart, and would throw the priorities away.
+            # The Zoo copies to keep its threads apart, and would throw the priorities away.
+            self.set_progress(max(1 - callback.model._current_progress_remaining, 0))
+            return self
         twin = memo[id(self)] = object.__new__(type(self))
         with self._engine_lock:
             twin._from_state(copy.deepcopy(self._to_state(), memo))
@@ -429,13 +432,27 @@ class PrioritizedReplayBuffer(PartitionedReplayBuffer):
     It takes the keywords of :class:`PartitionedReplayBuffer`, except those about partitions.
     """
 
-    def __init__(self, *args: Any, scheme: PriorityFunction | str | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: th.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        *,
+        scheme: PriorityFunction | str | None = None,
+        **kwargs: float | None,
+    ) -> None:
         if refused := sorted(kwargs.keys() & {"rule", "quotas", "capacities", "bias_correction"}):
             raise ValueError(
                 f"PrioritizedReplayBuffer has one partition, so it takes no {' or '.join(refused)}. "
                 "Use PartitionedReplayBuffer with alpha > 0."
             )
-        super().__init__(*args, rule="uniform", scheme=scheme or "proportional", **kwargs)
+        keywords: dict[str, Any] = {"rule": "uniform", "scheme": scheme or "proportional", **kwargs}
+        options = device, n_envs, optimize_memory_usage, handle_timeout_termination
+        super().__init__(buffer_size, observation_space, action_space, *options, **keywords)
 
 
 def _to_array(values: ArrayLike | th.Tensor) -> np.ndarray:

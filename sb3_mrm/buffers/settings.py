@@ -17,6 +17,7 @@ from sb3_mrm.rules import Partitions
 
 DEFAULT_RUN_LENGTH = 100_000  # Beta anneals over it where nobody reports progress.
 SCHEME_NUMBERS = ("alpha", "beta", "priority_offset", "recency")
+_SMALLEST_OFFSET = 1e-30  # In the place of 0, with which a row might never be drawn again.
 
 MAX_BUFFER_SIZE = 10**9  # Observation ids have 31 bits, and a transition can need two.
 MAX_ENVS = 2**16
@@ -47,13 +48,14 @@ class Settings(NamedTuple):
             length = whole_number("sequence_length", length, 1, MAX_WINDOW)
         elif self.burn_in or self.state_size:
             raise ValueError("burn_in and state_size apply to sequences. Give sequence_length too.")
+        offset = _if_given("priority_offset", self.priority_offset, 0, 1e30)
         settings = Settings(
             real_number("bias_correction", self.bias_correction, 0, 1),
             self.scheme,
             _if_given("alpha", self.alpha, 0, 2),
             _if_given("beta", self.beta, 0, 1),
             None if self.beta_steps is None else whole_number("beta_steps", self.beta_steps, 1),
-            _if_given("priority_offset", self.priority_offset, 1e-30, 1e30),
+            None if offset is None else max(offset, _SMALLEST_OFFSET),
             _if_given("recency", self.recency, 0, 8),
             whole_number("n_steps", self.n_steps, 1, MAX_WINDOW),
             _if_given("gamma", self.gamma, 0, 1),

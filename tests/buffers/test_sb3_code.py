@@ -9,6 +9,7 @@ import pytest
 from gymnasium import spaces
 from stable_baselines3 import DQN
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_mrm import PartitionedReplayBuffer, PrioritizedReplayBuffer
@@ -305,6 +306,11 @@ def test_a_get_samples_that_reads_the_arrays_keeps_the_quotas_or_is_refused():
         split.sample(4)
 
 
+def test_the_default_buffer_does_without_priorities_under_a_get_samples_that_picks_envs():
+    model = build(DQN, make_vec_env("CartPole-v1", 2), ReadsTheArrays).learn(80)
+    assert model._n_updates > 0 and len(set(all_priorities(model))) == 1
+
+
 def test_a_get_samples_that_returns_other_rows_gets_no_priorities_of_the_drawn_ones():
     class Reverses(PrioritizedReplayBuffer):
         def _get_samples(self, batch_inds, env=None):
@@ -316,13 +322,24 @@ def test_a_get_samples_that_returns_other_rows_gets_no_priorities_of_the_drawn_o
 
 def test_a_get_samples_replaced_on_the_instance_is_called():
     add(buffer := make(rule="uniform"), 0)
-    buffer._get_samples = lambda batch_inds, env: batch_inds.tolist()
-    assert buffer.sample(2) == [0, 0]
+    buffer._get_samples = lambda batch_inds, env: ReplayBuffer._get_samples(buffer, batch_inds)._replace(
+        dones=7
+    )
+    assert buffer.sample(2).dones == 7
 
 
 @pytest.mark.parametrize(
     "neutral",
-    [{"alpha": 0}, {"beta": 0}, {"bias_correction": 0}, {"n_steps": 1}, {"gamma": 0}, {"quotas": [0, 1]}],
+    [
+        {"alpha": 0},
+        {"beta": 0},
+        {"priority_offset": 0},
+        {"recency": 0},
+        {"bias_correction": 0},
+        {"n_steps": 1},
+        {"gamma": 0},
+        {"quotas": [0, 1]},
+    ],
     ids=str,
 )
 @pytest.mark.parametrize("sequences", [{}, {"sequence_length": 1, "burn_in": 0, "state_size": 0}])

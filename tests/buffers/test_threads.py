@@ -94,6 +94,12 @@ def test_copies_do_not_repeat_each_other_and_leave_the_original_alone():
 
 @pytest.mark.parametrize("buffer", [PartitionedReplayBuffer, PrioritizedReplayBuffer])
 def test_the_zoos_parallel_training_draws_from_the_models_own_buffer(buffer):
-    model = build(SAC, buffer=buffer).learn(60, ParallelTrainCallback(gradient_steps=3))
-    assert sum(stats["sampled"] for stats in model.replay_buffer.stats().values()) >= 3 * 16
-    assert (len(set(all_priorities(model))) > 5) == model.replay_buffer.prioritized
+    class InStep(ParallelTrainCallback):  # So that the result does not depend on timing.
+        def train(self):
+            super().train()
+            self.process.join()
+
+    model = build(SAC, buffer=buffer).learn(40, InStep(gradient_steps=1))
+    assert sum(stats["sampled"] for stats in model.replay_buffer.stats().values()) == 21 * 16
+    assert len(set(all_priorities(model))) > 5
+    assert model.replay_buffer.beta > 0.95

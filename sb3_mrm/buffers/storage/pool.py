@@ -73,7 +73,8 @@ class ObservationPool:
         """The rows ``ids`` (int32), shaped as SB3 samples them: an array, or a dict of arrays."""
         taken = {}
         for key, dtype, _, shape, offset, size in self.fields:
-            taken[key] = np.ndarray((len(ids), *shape), dtype, self.read(ids, len(ids), offset, size))
+            self.storage.read(ids, offset, raw := np.empty((len(ids), size), np.uint8))
+            taken[key] = np.ndarray((len(ids), *shape), dtype, raw)
         return taken if self.is_dict else taken[None]
 
     def copies(self, ids: np.ndarray, count: int) -> Any:
