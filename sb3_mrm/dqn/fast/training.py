@@ -101,7 +101,12 @@ class TransitionTraining(Training):
     def _steps(self, buffer: ReplayBuffer, batch_size: int, count: int) -> Steps:
         model = self._model
         draw, env = model._shortcut(_stock_draw, buffer) or replay.sample, model._vec_normalize_env
-        batches = [model._augmented(draw(buffer, batch_size, env, model.gamma)) for _ in range(count)]
+        if count > 1 and draw is _sample_uniformly and buffer.n_envs == 1 and model.augment is None:
+            # In one env, one draw gives the same rows.
+            fields = (each.chunk(count) for each in draw(buffer, batch_size * count, env, model.gamma)[:5])  # type: ignore[union-attr]
+            batches = [Minibatch(*rows, model.gamma) for rows in zip(*fields, strict=True)]  # type: ignore[call-arg]
+        else:
+            batches = [model._augmented(draw(buffer, batch_size, env, model.gamma)) for _ in range(count)]
         target_qs = self._target.detached(_join([batch.next_observations for batch in batches]))
         parts = target_qs.chunk(count) if count > 1 else [target_qs]
         for batch, target_q in zip(batches, parts, strict=True):

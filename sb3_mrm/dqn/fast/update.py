@@ -61,6 +61,7 @@ class Updater:
         self.is_compiled = guard.attribute(model, "compile")
         self._differentiate = _compile(_differentiate, model.device) if self.is_compiled else _differentiate
         self._graphs = CudaGraphs()
+        self._counts, self._count_addresses = list[memoryview](), list[int]()
         # A PyTorch scheduler replaces `step`, to count the calls.
         is_adam = type(optimizer) in (th.optim.Adam, th.optim.AdamW) and len(optimizer.param_groups) == 1
         self.is_fused = is_adam and guard.is_stock(optimizer, "step")
@@ -86,7 +87,7 @@ class Updater:
             network.network.zero_grad()
         for parameter, gradient in zip(trainable, gradients, strict=True):
             parameter.grad = None if gradient is None else gradient.contiguous()
-        if not (self.is_fused and _step_fused_adam(self._optimizer)):
+        if not (self.is_fused and self._step_fused_adam()):
             self._optimizer.step()
         return checked, td_errors
 
@@ -104,6 +105,38 @@ class Updater:
         # A Q-value that the user still holds ties the parameters to a stream that is not being recorded.
         with self._network.fresh_parameters() as parameters:
             return self._gradients(batch, [each for each in parameters if each.requires_grad], max_norm)
+
+    def _step_fused_adam(self) -> bool:
+        """Take the step of a stock Adam or AdamW in one kernel, or return False if the kernel cannot."""
+        optimizer = self._optimizer
+        group = optimizer.param_groups[0]
+        parameters = [each for each in group["params"] if each.grad is not None]
+        states = [optimizer.state[each] for each in parameters]  # empty before its own first step
+        if group["amsgrad"] or not (states and all(states) and all(map(th.Tensor.is_contiguous, parameters))):
+            return False
+        if parameters[0].is_cuda:
+            for state in states:  # the kernel reads the count on the device
+                state["step"] = state["step"].to(parameters[0].device)
+        elif not parameters[0].is_cpu:
+            return False
+        means, variances, steps = zip(*map(_ADAM_STATE, states), strict=True)
+        self._count_a_step(steps)
+        kernel = th._fused_adamw_ if group["decoupled_weight_decay"] else th._fused_adam_
+        (beta1, beta2), gradients = group["betas"], [each.grad for each in parameters]
+        settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+        with th.no_grad():
+            kernel(parameters, gradients, means, variances, [], steps, beta1=beta1, beta2=beta2, **settings)
+        return True
+
+    def _count_a_step(self, steps: Sequence[th.Tensor]) -> None:
+        if not steps[0].is_cpu:
+            th._foreach_add_(list(steps), 1)
+            return
+        if (addresses := list(map(th.Tensor.data_ptr, steps))) != self._count_addresses:
+            # Through these views, adding 1 takes a tenth of the time that it takes PyTorch.
+            self._counts, self._count_addresses = [each.numpy()[None].data for each in steps], addresses
+        for count in self._counts:
+            count[0] += 1
 
 
 def _clipped(gradients: Gradients, squared_norm: th.Tensor, max_norm: float) -> Gradients:
@@ -154,28 +187,3 @@ def _differentiate(
         flat = th._C._nn.flatten_dense_tensors([each for each in gradients if each is not None])
         squared_norm = flat.dot(flat)
     return loss.detach(), td_errors, gradients, squared_norm
-
-
-def _step_fused_adam(optimizer: th.optim.Optimizer) -> bool:
-    """Take the step of a stock Adam or AdamW in one kernel, or return False if the kernel cannot."""
-    group = optimizer.param_groups[0]
-    parameters = [each for each in group["params"] if each.grad is not None]
-    states = [optimizer.state[each] for each in parameters]  # empty until the optimiser has stepped itself
-    if group["amsgrad"] or not (states and all(states) and all(map(th.Tensor.is_contiguous, parameters))):
-        return False
-    if not (on_cpu := parameters[0].is_cpu):
-        if not parameters[0].is_cuda:
-            return False
-        for state in states:  # the kernel reads the count on the device
-            state["step"] = state["step"].to(parameters[0].device)
-    means, variances, steps = zip(*map(_ADAM_STATE, states), strict=True)
-    kernel = th._fused_adamw_ if group["decoupled_weight_decay"] else th._fused_adam_
-    (beta1, beta2), gradients = group["betas"], [each.grad for each in parameters]
-    settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
-    with th.no_grad():
-        if on_cpu:
-            th._foreach_add_(steps, _ONE, alpha=1.0)  # a plain 1 would be made a tensor for each
-        else:
-            th._foreach_add_(steps, 1)
-        kernel(parameters, gradients, means, variances, [], steps, beta1=beta1, beta2=beta2, **settings)
-    return True
