@@ -48,7 +48,7 @@ sb3_mrm/BallAvoider-v0:
   n_timesteps: 6000000
   env_wrapper: [sb3_mrm.envs.ScaleObservation: {units: [70, 70, 20, 20]}]
   augment: sb3_mrm.dqn.symmetries.mirror_and_shuffle
-  learning_rate: lin_0.002
+  learning_rate: lin_0.004
   batch_size: 256
   buffer_size: 1000000
   learning_starts: 2000

@@ -35,7 +35,7 @@ arms:
   srm: {}
   per:
     replay_buffer_class: PrioritizedReplayBuffer
-    replay_buffer_kwargs: {alpha: 0.8}
+    replay_buffer_kwargs: {alpha: 0.8, priority_offset: 0.01}
   mrm3:
     replay_buffer_class: PartitionedReplayBuffer
     replay_buffer_kwargs: {rule: ball_avoider_3}

@@ -31,7 +31,7 @@ arms:
   srm-one-step: {batch_size: 128, gradient_steps: 1}
   per: &per
     replay_buffer_class: PrioritizedReplayBuffer
-    replay_buffer_kwargs: {alpha: 0.4}
+    replay_buffer_kwargs: {alpha: 0.4, priority_offset: 0.01}
   per-one-step: {<<: *per, batch_size: 128, gradient_steps: 1}
   mrm:
     replay_buffer_class: PartitionedReplayBuffer

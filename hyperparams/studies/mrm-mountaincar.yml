@@ -29,7 +29,7 @@ arms:
   srm: {}
   per: &per
     replay_buffer_class: PrioritizedReplayBuffer
-    replay_buffer_kwargs: {alpha: 0.8}
+    replay_buffer_kwargs: {alpha: 0.8, priority_offset: 0.01}
   per-one-step: {<<: *per, batch_size: 128, gradient_steps: 1}
   mrm:
     replay_buffer_class: PartitionedReplayBuffer

@@ -6,6 +6,7 @@ first_seed: 100
 metric: successes
 eval_episodes: 200
 window: 500
+hyperparams: {learning_rate: lin_0.002}
 arms:
   recipe-start: {}
   recipe-rate-0.001: {learning_rate: lin_0.001}

@@ -39,9 +39,9 @@ def report(buffer, errors_by_reward):
         buffer.update_priorities(rows.handles, np.take(errors_by_reward, rows.rewards[:, 0].astype(int)))
 
 
-def test_a_row_counts_by_its_arrival_time_squared_and_a_partition_by_the_root_of_its_rows():
+def test_a_row_counts_by_a_power_of_its_arrival_time_and_a_partition_by_the_root_of_its_rows():
     states = np.array([0, 1, 0, 0, 1, 0, 1, 0] * 3)
-    recency = np.arange(1, 25) ** 2.0
+    recency = np.arange(1, 25) ** 1.5
     totals = np.bincount(states, recency)
     expected = (totals**0.5 / (totals**0.5).sum() / totals)[states] * recency
     buffer = visit(over_states(100), states)
