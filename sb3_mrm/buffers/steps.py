@@ -102,10 +102,10 @@ def _info_of(infos: dict[str, Any], env: int, n_envs: int) -> dict[str, Any]:
             continue
         if isinstance(value, dict):
             info[key] = _info_of(value, env, n_envs)
-        else:
-            info[key] = (
-                value[env] if isinstance(value, np.ndarray) and value.shape[:1] == (n_envs,) else value
-            )
+        elif isinstance(value, np.ndarray) and value.shape[:1] == (n_envs,):
+            info[key] = value[env]
+        else:  # As from a single env.
+            info[key] = value
     return info
 
 

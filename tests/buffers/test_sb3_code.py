@@ -308,7 +308,7 @@ def test_a_get_samples_that_reads_the_arrays_keeps_the_quotas_or_is_refused():
 
 def test_the_default_buffer_does_without_priorities_under_a_get_samples_that_picks_envs():
     model = build(DQN, make_vec_env("CartPole-v1", 2), ReadsTheArrays).learn(80)
-    assert model._n_updates > 0 and len(set(all_priorities(model))) == 1
+    assert model._n_updates > 0 and not model.replay_buffer.stats()[0]["prioritized"]
 
 
 def test_a_get_samples_that_returns_other_rows_gets_no_priorities_of_the_drawn_ones():

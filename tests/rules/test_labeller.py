@@ -11,6 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, sync_envs_normalization
 
+import sb3_mrm
 from sb3_mrm import PartitionedReplayBuffer
 from tests.buffers.streams import add, make
 
@@ -88,18 +89,24 @@ class Crashes(gym.Env):
         )
 
 
-def model_with(rule, env, policy="MlpPolicy", **keywords):
+def model_with(rule, env, policy="MlpPolicy", algorithm=DQN, **keywords):
     keywords |= {"rule": rule, "quotas": [1, 1]}
     buffer = {"replay_buffer_class": PartitionedReplayBuffer, "replay_buffer_kwargs": keywords}
-    return DQN(policy, env, buffer_size=999, learning_starts=999, policy_kwargs={"net_arch": []}, **buffer)
+    return algorithm(
+        policy, env, buffer_size=999, learning_starts=999, policy_kwargs={"net_arch": []}, **buffer
+    )
 
 
+@pytest.mark.parametrize("algorithm", [DQN, sb3_mrm.DQN])
 @pytest.mark.parametrize("n_steps", [1, 2])
-def test_a_rule_sees_the_last_observation_unclipped(n_steps):
+def test_a_rule_sees_the_last_observation_unclipped(n_steps, algorithm):
     def normalized():
         return VecNormalize(VecFrameStack(make_vec_env(Crashes, 2), 2))
 
-    model = model_with(lambda t: t.next_obs[-1] == 1000, normalized(), n_steps=n_steps, gamma=0.99).learn(50)
+    model = model_with(
+        lambda t: t.next_obs[-1] == 1000, normalized(), "MlpPolicy", algorithm, n_steps=n_steps, gamma=0.99
+    )
+    model.learn(50)
     model.set_env(normalized())
     assert model.learn(50).replay_buffer.stats()[1]["stored"] == 20 * n_steps
     sync_envs_normalization(model.env, normalized())
@@ -107,7 +114,8 @@ def test_a_rule_sees_the_last_observation_unclipped(n_steps):
 
 @pytest.mark.parametrize("is_dict", [False, True])
 @pytest.mark.parametrize("picture", [PICTURE, PICTURE.transpose(2, 0, 1)], ids=["last", "first"])
-def test_a_rule_sees_an_image_in_the_envs_layout(picture, is_dict, tmp_path):
+@pytest.mark.parametrize("algorithm", [DQN, sb3_mrm.DQN])
+def test_a_rule_sees_an_image_in_the_envs_layout(algorithm, picture, is_dict, tmp_path):
     space = spaces.Box(0, 255, picture.shape, np.uint8)
 
     def make_env():
@@ -119,11 +127,11 @@ def test_a_rule_sees_an_image_in_the_envs_layout(picture, is_dict, tmp_path):
     def is_as_the_env_gave(t):
         return all(np.array_equal(obs["picture"] if is_dict else obs, picture) for obs in (t.obs, t.next_obs))
 
-    class Blind(DQN.policy_aliases["MlpPolicy"]):  # The picture is too small for SB3's convolutions.
+    class Blind(algorithm.policy_aliases["MlpPolicy"]):  # The picture is too small for SB3's convolutions.
         def make_features_extractor(self):
             return FlattenExtractor(space)
 
-    model = model_with(is_as_the_env_gave, make_env(), Blind).learn(8)
+    model = model_with(is_as_the_env_gave, make_env(), Blind, algorithm).learn(8)
     model.save_replay_buffer(tmp_path / "buffer")
     model.load_replay_buffer(tmp_path / "buffer")
     assert model.learn(8).replay_buffer.stats()[1]["stored"] == 16

@@ -52,7 +52,8 @@ class _Array:
 
         def array(field: Field | None) -> LazyArray:
             read = partial(buffer._read_rows, self._name, field)
-            return LazyArray(buffer.buffer_size, read, partial(buffer._write_rows, self._name))
+            write = partial(buffer._write_rows, self._name)
+            return LazyArray(buffer.buffer_size, read, write, buffer._engine_lock)
 
         if not self._name.endswith("observations"):
             return array(None)
@@ -155,54 +156,50 @@ class SB3Arrays(ReplayBuffer):
         return slots_at(self._engine.queues.arrays, ranks[:, 0] + envs)
 
     def _read_rows(self, name: str, field: Field | None, rows: np.ndarray) -> np.ndarray:
-        with self._engine_lock:
-            layout, queues = self._engine.layout, self._engine.queues.arrays
-            ranks, is_filled = self._ranks(rows)
-            records = queues.records[slots_at(queues, ranks[is_filled])]
-            by_name = records.view(self._engine.record_dtype)[:, 0]
-            if field is not None:
-                ids = records[:, IDS + (name == "next_observations")].copy()
-                values = self._engine.pool.read(ids, len(ids), field.offset, field.size).view(field.dtype)
-                values = values.reshape(len(ids), *field.sample_shape)
-            elif name == "actions":
-                values = by_name["action"].reshape(len(records), self.action_dim)
-            elif name == "rewards":
-                discounts = (self._settings.gamma or 0.0) ** np.arange(layout.span)
-                values = (by_name["rewards"] @ discounts).astype(np.float32)
-            else:
-                flags = _ENDED if name == "dones" else TRUNCATED * self.handle_timeout_termination
-                values = (records[:, FLAGS] & flags != 0).astype(np.float32)
+        layout, queues = self._engine.layout, self._engine.queues.arrays
+        ranks, is_filled = self._ranks(rows)
+        records = queues.records[slots_at(queues, ranks[is_filled])]
+        by_name = records.view(self._engine.record_dtype)[:, 0]
+        if field is not None:
+            ids = records[:, IDS + (name == "next_observations")].copy()
+            values = self._engine.pool.read(ids, len(ids), field.offset, field.size).view(field.dtype)
+            values = values.reshape(len(ids), *field.sample_shape)
+        elif name == "actions":
+            values = by_name["action"].reshape(len(records), self.action_dim)
+        elif name == "rewards":
+            discounts = (self._settings.gamma or 0.0) ** np.arange(layout.span)
+            values = (by_name["rewards"] @ discounts).astype(np.float32)
+        else:
+            flags = _ENDED if name == "dones" else TRUNCATED * self.handle_timeout_termination
+            values = (records[:, FLAGS] & flags != 0).astype(np.float32)
         block = np.zeros(is_filled.shape + values.shape[1:], values.dtype)
         block[is_filled] = values
         return block
 
     def _write_rows(self, name: str, rows: np.ndarray, block: np.ndarray) -> None:
-        with self._engine_lock:
-            layout, queues = self._engine.layout, self._engine.queues.arrays
-            ranks, is_filled = self._ranks(rows)
-            if name.endswith("observations"):
-                _refuse(name, "neighbouring rows share them")
-            if layout.span > 1:
-                _refuse(name, "each step lies in several n-step windows (close_windows() ends an episode)")
-            if name == "timeouts" and not self.handle_timeout_termination:
-                _refuse(name, "this buffer has handle_timeout_termination=False")
-            if block[~is_filled].any():
-                _refuse(name, "a row holds nothing yet")
-            if name == "rewards" and not np.isfinite(block).all():
-                _refuse(name, "they must be finite")
-            if name in ("dones", "timeouts") and not np.isin(block, (0, 1)).all():
-                _refuse(name, "they must be 0 or 1")
+        layout, queues = self._engine.layout, self._engine.queues.arrays
+        ranks, is_filled = self._ranks(rows)
+        if name.endswith("observations"):
+            _refuse(name, "neighbouring rows share them")
+        if layout.span > 1:
+            _refuse(name, "each step lies in several n-step windows (close_windows() ends an episode)")
+        if name == "timeouts" and not self.handle_timeout_termination:
+            _refuse(name, "this buffer has handle_timeout_termination=False")
+        if block[~is_filled].any():
+            _refuse(name, "a row holds nothing yet")
+        if name == "rewards" and not np.isfinite(block).all():
+            _refuse(name, "they must be finite")
+        if name in ("dones", "timeouts") and not np.isin(block, (0, 1)).all():
+            _refuse(name, "they must be 0 or 1")
 
-            slots, values = slots_at(queues, ranks[is_filled]), block[is_filled]
-            if name in ("actions", "rewards"):
-                column = queues.records.view(self._engine.record_dtype)[
-                    "action" if name == "actions" else name
-                ]
-                column[slots] = values.reshape(len(values), *column.shape[1:])
+        slots, values = slots_at(queues, ranks[is_filled]), block[is_filled]
+        if name in ("actions", "rewards"):
+            column = queues.records.view(self._engine.record_dtype)["action" if name == "actions" else name]
+            column[slots] = values.reshape(len(values), *column.shape[1:])
+        else:
+            old = queues.records[slots, FLAGS] & _ENDED
+            if name == "dones":
+                new = np.where(values, np.where(old, old, TERMINATED), 0)
             else:
-                old = queues.records[slots, FLAGS] & _ENDED
-                if name == "dones":
-                    new = np.where(values, np.where(old, old, TERMINATED), 0)
-                else:
-                    new = np.where(values, TRUNCATED, np.where(old, TERMINATED, 0))
-                queues.records[slots, FLAGS] += new - old
+                new = np.where(values, TRUNCATED, np.where(old, TERMINATED, 0))
+            queues.records[slots, FLAGS] += new - old

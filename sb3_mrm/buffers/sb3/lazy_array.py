@@ -1,6 +1,7 @@
 """An array that is not laid out in memory: it fetches the rows that an index needs, and writes them back."""
 
 from collections.abc import Callable
+from threading import RLock
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ def _apply_ufunc(_self: object, ufunc: np.ufunc, method: str, *inputs: Any, **op
 
 
 class LazyArray(NDArrayOperatorsMixin):
-    """``read`` and ``write`` take distinct positions along the first axis."""
+    """``read`` and ``write`` take distinct positions along the first axis, and run under ``lock``."""
 
     __array_ufunc__ = _apply_ufunc
 
@@ -29,8 +30,9 @@ class LazyArray(NDArrayOperatorsMixin):
         length: int,
         read: Callable[[np.ndarray], np.ndarray],
         write: Callable[[np.ndarray, np.ndarray], None],
+        lock: RLock,
     ) -> None:
-        self._read, self._write = read, write
+        self._read, self._write, self._lock = read, write, lock
         no_rows = read(np.arange(0))
         self._outline = np.broadcast_to(np.zeros((), no_rows.dtype), (length, *no_rows.shape[1:]))
 
@@ -39,7 +41,8 @@ class LazyArray(NDArrayOperatorsMixin):
 
     def __getitem__(self, index: Any) -> Any:
         rows, within = self._split(index)
-        result = (block := self._read(rows))[within]
+        with self._lock:
+            result = (block := self._read(rows))[within]
         if not (isinstance(result, np.ndarray) and np.may_share_memory(result, block)):
             return result
         view = result.view(_View)
@@ -48,9 +51,10 @@ class LazyArray(NDArrayOperatorsMixin):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         rows, within = self._split(index)
-        block = self._read(rows)
-        block[within] = value
-        self._write(rows, block)
+        with self._lock:
+            block = self._read(rows)
+            block[within] = value
+            self._write(rows, block)
 
     def _split(self, index: Any) -> tuple[np.ndarray, Any]:
         """The rows that ``index`` touches, and the index that does the same on those rows alone."""
@@ -91,9 +95,10 @@ class _View(np.ndarray):
     def __setitem__(self, index: Any, value: Any) -> None:
         if self.source is not None:
             array, place, values = self.source
-            changed = np.array(array[place])
-            changed[index] = value
-            array[place] = values[...] = changed
+            with array._lock:
+                changed = np.array(array[place])
+                changed[index] = value
+                array[place] = values[...] = changed
         elif self.flags.writeable:  # A copy.
             super().__setitem__(index, value)
         else:
