@@ -19,7 +19,7 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_mrm.buffers import saving
-from sb3_mrm.buffers.batches import Batch, SequenceBatch, gather
+from sb3_mrm.buffers.batches import Batch, Convert, SequenceBatch, gather
 from sb3_mrm.buffers.engine import Engine
 from sb3_mrm.buffers.records import make_workspace
 from sb3_mrm.buffers.sampling.sampler import Choice, whole_partition
@@ -362,7 +362,9 @@ class PartitionedReplayBuffer(SB3Arrays):
         return {label: row | state for label, row in zip(self.labels, rows, strict=True)}
 
     def _gather(self, choice: Choice, env: VecNormalize | None) -> Any:
-        to_tensor = th.from_numpy if self.device == _CPU else partial(th.as_tensor, device=self.device)
+        to_tensor: Convert = (
+            th.from_numpy if self.device == _CPU else partial(th.as_tensor, device=self.device)
+        )
         if self._overrides_helpers:
             to_tensor, env = self.to_torch, self._through_own_helpers(env)
         return gather(
