@@ -1,5 +1,6 @@
 # The buffer with no arguments against three simple alternatives, all with one-step targets.
 # The scheme was tuned on the first six tasks, with seeds from 100 up, and never on the last four.
+# The blocks of those four were chosen by whether uniform replay learns with them.
 algo: mrm_dqn
 conf: none
 seeds: 10
@@ -66,12 +67,15 @@ envs:
   Lava Gap:
     env: MiniGrid-LavaGapS5-v0
     gym_packages: [minigrid]
-    steps: 32000
+    steps: 48000
     window: 50
     score_range: [0.03, 0.94]
     hyperparams:
       <<: *dqn
       buffer_size: 20000
+      gamma: 0.9
+      exploration_fraction: 0.5
+      exploration_final_eps: 0.05
       env_wrapper: [minigrid.wrappers.ImgObsWrapper, gymnasium.wrappers.FlattenObservation]
   Hopper:
     env: Hopper-v5
