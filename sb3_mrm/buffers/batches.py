@@ -5,6 +5,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch as th
+from numpy.typing import ArrayLike
 from stable_baselines3.common.vec_env import VecNormalize
 from typing_extensions import NamedTuple  # Unlike typing's in Python 3.10, it can be generic.
 
@@ -123,3 +124,11 @@ def _apply(function: Convert, observations: Any) -> Any:
     if isinstance(observations, dict):
         return {key: function(part) for key, part in observations.items()}
     return function(observations)
+
+
+def to_array(values: ArrayLike | th.Tensor) -> np.ndarray:
+    if type(values) is np.ndarray:  # Far quicker to ask than whether it is a tensor.
+        return values
+    if isinstance(values, th.Tensor):
+        return (values.float() if values.dtype is th.bfloat16 else values).numpy(force=True)
+    return np.asarray(values)

@@ -19,7 +19,7 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_mrm.buffers import saving
-from sb3_mrm.buffers.batches import Batch, Convert, SequenceBatch, gather
+from sb3_mrm.buffers.batches import Batch, Convert, SequenceBatch, gather, to_array
 from sb3_mrm.buffers.engine import Engine
 from sb3_mrm.buffers.records import make_workspace
 from sb3_mrm.buffers.sampling.sampler import Choice, whole_partition
@@ -256,8 +256,6 @@ class PartitionedReplayBuffer(SB3Arrays):
         model = training_model()
         if model is not None and model.replay_buffer is self:
             follow_model(self, model)
-            if model.env is not None:  # One without an env, as in parallel training, counts no steps.
-                self.set_progress(max(1 - model._current_progress_remaining, 0))
         if getattr(self._get_samples, "__func__", None) is not _OWN_GET_SAMPLES:
             return self._sample_through_override(batch_size, env, model is not None)
         batch = self.draw(batch_size, env)
@@ -337,7 +335,7 @@ class PartitionedReplayBuffer(SB3Arrays):
     def update_priorities(self, handles: ArrayLike | th.Tensor, td_errors: ArrayLike | th.Tensor) -> None:
         """Set the priorities of drawn rows. Rows evicted since are skipped, and with ``alpha=0`` all are."""
         if self._scheme.alpha:
-            handles, td_errors = _to_array(handles), _to_array(td_errors)
+            handles, td_errors = to_array(handles), to_array(td_errors)
             with self._engine_lock:
                 self._engine.priorities.update(self._engine.queues.arrays, handles, td_errors)
 
@@ -455,11 +453,3 @@ class PrioritizedReplayBuffer(PartitionedReplayBuffer):
         keywords: dict[str, Any] = {"rule": "uniform", "scheme": scheme or "proportional", **kwargs}
         options = device, n_envs, optimize_memory_usage, handle_timeout_termination
         super().__init__(buffer_size, observation_space, action_space, *options, **keywords)
-
-
-def _to_array(values: ArrayLike | th.Tensor) -> np.ndarray:
-    if type(values) is np.ndarray:  # Far quicker to ask than whether it is a tensor.
-        return values
-    if isinstance(values, th.Tensor):
-        return (values.float() if values.dtype is th.bfloat16 else values).numpy(force=True)
-    return np.asarray(values)

@@ -181,8 +181,6 @@ class BaseDQN(TrainingLoop):
         assert buffer is not None, "The replay buffer is not defined"
         if hasattr(buffer, "n_steps") and isinstance(buffer, replay.DISCOUNTING):  # the first is far quicker
             follow_model(buffer, self)
-            if isinstance(buffer, PartitionedReplayBuffer):
-                buffer.set_progress(1 - self._current_progress_remaining)
         return buffer
 
     def _log_training(self, gradient_steps: int, total_loss: float) -> None:

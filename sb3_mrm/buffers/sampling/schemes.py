@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch as th
@@ -10,6 +10,7 @@ import torch as th
 from sb3_mrm.checks import find_function, suggestion
 
 PriorityFunction = Callable[[np.ndarray, float], np.ndarray]
+_Array = TypeVar("_Array", np.ndarray, th.Tensor)
 
 
 def proportional(errors: np.ndarray, offset: float) -> np.ndarray:
@@ -66,6 +67,6 @@ def find_scheme(scheme: PriorityFunction | str) -> Scheme:
     return SCHEMES[scheme.lower()]
 
 
-def unclipping_weights(td_errors: th.Tensor, exponent: th.Tensor | float) -> th.Tensor:
+def unclipping_weights(td_errors: _Array, exponent: _Array | float) -> _Array:
     """Weights that undo the Huber loss's clipping of errors to 1: not at all at 0, and wholly at 1."""
-    return td_errors.abs().clamp_(min=1).pow_(exponent)
+    return abs(td_errors).clip(min=1) ** exponent

@@ -1,8 +1,9 @@
 """Brings weights and priorities to stock algorithms, whose ``train()`` knows of neither.
 
 ``sample()`` returns the rewards as a tensor subclass that follows the arithmetic into the TD target.
-When that target reaches one of PyTorch's regression losses, the loss is weighted and the TD errors
-are noted. They become priorities only on ``backward()``, so looking at a batch changes nothing.
+When that target reaches one of PyTorch's regression losses, the TD errors are noted. On
+``backward()`` each row's gradient is weighted and the errors become priorities, so looking at a batch
+changes nothing. The loss's value stays unweighted, which spares autograd two operations.
 """
 
 from collections.abc import Callable
@@ -13,14 +14,13 @@ import torch as th
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from torch.nn import functional as F
 
-from sb3_mrm.buffers.batches import Batch
+from sb3_mrm.buffers.batches import Batch, to_array
 from sb3_mrm.buffers.sampling.schemes import unclipping_weights
 
-Update = Callable[[np.ndarray, th.Tensor], None]
+Update = Callable[[np.ndarray, np.ndarray], None]
 
 _LOSSES = (F.smooth_l1_loss, F.mse_loss, F.huber_loss, F.l1_loss)
 _CLIPPED_AT = {F.smooth_l1_loss: "beta", F.huber_loss: "delta"}  # The keyword that says where.
-_REDUCTIONS: dict[str, Callable[..., th.Tensor]] = {"mean": th.mean, "sum": th.sum, "none": th.clone}
 _MOST_BATCHES_UNUSED = 4
 
 
@@ -69,30 +69,31 @@ class _Ticket:
         self._adapter, self._update_priorities = adapter, update
         self._unclipping, self.is_needed = unclipping, is_needed
         self._weights, self._handles = batch.weights, batch.handles
-        self._errors: list[th.Tensor] = []
+        self._errors: list[np.ndarray] = []
 
     def fits(self, first: th.Tensor, second: th.Tensor) -> bool:
         return first.shape == second.shape and first.shape[:1] == (first.numel(),) == self._handles.shape
 
-    def weighted_loss(
-        self, loss_function: Any, first: th.Tensor, second: th.Tensor, reduction: str = "mean", **options: Any
-    ) -> th.Tensor:
-        weights = self._weights if first.ndim == 2 else self._weights.reshape(first.shape)
-        self._errors.append(errors := first.detach() - second.detach())
-        if self._unclipping and (
-            limit := loss_function in _CLIPPED_AT and options.get(_CLIPPED_AT[loss_function], 1)
-        ):
-            weights = weights * unclipping_weights(errors if limit == 1 else errors / limit, self._unclipping)
-        loss = _REDUCTIONS[reduction](loss_function(first, second, reduction="none", **options) * weights)
-        loss.register_hook(self._report)
-        return loss
+    def weigh(self, loss: th.Tensor, first: th.Tensor, second: th.Tensor, clipped_at: float) -> None:
+        """In NumPy, whose calls cost a fraction of PyTorch's. The errors must reach the CPU anyway."""
+        self._errors.append(errors := to_array(first) - to_array(second))
+        weights = to_array(self._weights).reshape(errors.shape)
+        if self._unclipping and clipped_at:
+            weights = weights * unclipping_weights(errors / clipped_at, self._unclipping)
 
-    def _report(self, _gradient: th.Tensor) -> None:
+        def on_backward(gradients: tuple[th.Tensor | None, ...], _incoming: object) -> tuple[Any, ...]:
+            self._report()
+            factors = th.from_numpy(weights)
+            return tuple(each if each is None else each * factors.to(each) for each in gradients)
+
+        loss.grad_fn.register_hook(on_backward)  # type: ignore[union-attr]
+
+    def _report(self) -> None:
         """Every critic's loss exists before the first is differentiated, so their errors are averaged."""
         self._adapter.has_reached_a_loss = True
         errors, self._errors = self._errors, []
         if errors and self._update_priorities is not None:
-            combined = errors[0] if len(errors) == 1 else th.stack(errors).abs().mean(dim=0)
+            combined = errors[0] if len(errors) == 1 else sum(map(abs, errors)) / len(errors)
             self._update_priorities(self._handles, combined)
 
 
@@ -120,14 +121,11 @@ class TrackedTensor(th.Tensor):
         kwargs = kwargs or {}
         tickets = _tickets_in([*args, *kwargs.values()])
         with th._C.DisableTorchFunctionSubclass():
-            if (
-                func in _LOSSES
-                and _is_training(*args[:2])
-                and len(tickets) == 1
-                and tickets[0].fits(*args[:2])
-            ):
-                return tickets[0].weighted_loss(func, *args, **kwargs)
             result = func(*args, **kwargs)
+            if func in _LOSSES and result.requires_grad and len(tickets) == 1 and tickets[0].fits(*args[:2]):
+                clipped_at = kwargs.get(_CLIPPED_AT[func], 1) if func in _CLIPPED_AT else 0
+                tickets[0].weigh(result, args[0], args[1], clipped_at)
+                return result
             if not isinstance(result, th.Tensor):
                 return result
             if result.requires_grad and th.is_grad_enabled() and result.grad_fn is not None:
@@ -152,10 +150,6 @@ class TrackedTensor(th.Tensor):
 
     def __deepcopy__(self, memo: Any) -> th.Tensor:
         return self._plain().clone()
-
-
-def _is_training(first: th.Tensor, second: th.Tensor) -> bool:
-    return th.is_grad_enabled() and (first.requires_grad or second.requires_grad)
 
 
 def _tracked(tensor: th.Tensor, ticket: _Ticket) -> th.Tensor:

@@ -50,7 +50,7 @@ def check_fit(
 
 
 def follow_model(buffer: ReplayBuffer, model: OffPolicyAlgorithm) -> None:
-    """Before a draw: check the fit if it is a new one, and discount as the model now does."""
+    """Before a draw: check the fit if it is a new one, and take over the model's discount and progress."""
     gamma = getattr(buffer, "gamma", None)
     if _checked.get(buffer) != (id(model), model.n_steps):
         try:
@@ -65,6 +65,11 @@ def follow_model(buffer: ReplayBuffer, model: OffPolicyAlgorithm) -> None:
             )
     if gamma not in (None, model.gamma):
         buffer.gamma = model.gamma  # type: ignore[attr-defined]
+    if set_progress := getattr(buffer, "set_progress", None):
+        if not model._total_timesteps:  # Trained without learn(), any update may be its last.
+            set_progress(1.0)
+        elif model.env is not None:  # One without an env, as in parallel training, counts no steps.
+            set_progress(max(1 - model._current_progress_remaining, 0))
 
 
 def _comparisons(
