@@ -130,5 +130,6 @@ def to_array(values: ArrayLike | th.Tensor) -> np.ndarray:
     if type(values) is np.ndarray:  # Far quicker to ask than whether it is a tensor.
         return values
     if isinstance(values, th.Tensor):
-        return (values.float() if values.dtype is th.bfloat16 else values).numpy(force=True)
+        values = values.data if values.is_cpu else values.data.cpu()  # Quicker than numpy(force=True).
+        return (values.float() if values.dtype is th.bfloat16 else values).numpy()
     return np.asarray(values)

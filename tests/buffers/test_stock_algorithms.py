@@ -18,6 +18,7 @@ from stable_baselines3.common.utils import polyak_update
 from stable_baselines3.common.vec_env import VecNormalize
 from torch.nn import functional as F
 
+import sb3_mrm
 from sb3_mrm import PartitionedReplayBuffer, PartitionStatsCallback, PrioritizedReplayBuffer
 from sb3_mrm.buffers.sb3.adapter import StockAdapter
 from tests.buffers.streams import assert_same, fill, make, snapshot
@@ -179,6 +180,27 @@ def test_weights_are_not_broadcast(shape):
         values.reshape(shape), StockAdapter().track(batch, None, None, True, False).reshape(shape)
     ).backward()
     assert values.grad.tolist() == [2 * 3 / 4, 0, 0, 0]
+
+
+@pytest.mark.parametrize("loss", [F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("dtype", [th.float32, th.float64])
+def test_only_the_td_loss_is_weighted_with_the_target_on_either_side(loss, reduction, dtype):
+    batch = fill(make(), range(3)).draw(3)._replace(weights=th.tensor([[2.0], [0], [0.5]]))
+    values = th.tensor([[3.0], [-5], [0.25]], dtype=dtype, requires_grad=True)
+    (plain,) = th.autograd.grad(loss(batch.rewards.to(dtype), values, reduction=reduction).sum(), values)
+    target = StockAdapter().track(batch, None, None, True, False).to(dtype)
+    (3 * loss(target, values, reduction=reduction).sum() + values.sum()).backward()
+    th.testing.assert_close(values.grad, 3 * plain * batch.weights + 1)
+
+
+@pytest.mark.parametrize("algorithm", [DQN, sb3_mrm.DQN])
+def test_a_model_that_is_trained_without_learn_gets_unbiased_weights(algorithm):
+    model = build(algorithm)
+    model.replay_buffer = build(DQN).learn(20).replay_buffer
+    model.set_logger(configure(None, []))
+    model.train(gradient_steps=1, batch_size=4)
+    assert model.replay_buffer.beta == 1
 
 
 def test_the_models_seed_reproduces_a_run():

@@ -41,10 +41,10 @@ class Sampler:
         self.arrays.random_state[0] = np.random.randint(2**64, dtype=np.uint64)
 
     def beta_at(self, added: int) -> float:
-        return float(_beta_at.py_func(self.arrays, added))
+        return _beta_at.py_func(self.arrays, self.arrays.progress.tolist(), added)
 
     def anneal_from(self, fraction_done: float, added: int) -> None:
-        self.arrays.progress[:] = fraction_done, added
+        self.arrays.progress[0], self.arrays.progress[1] = fraction_done, added
 
     def state(self) -> dict[str, np.ndarray]:
         return {"random_state": self.arrays.random_state, "progress": self.arrays.progress}
@@ -91,8 +91,8 @@ def _random(state: np.ndarray) -> float:
 
 
 @kernel
-def _beta_at(sampler: SamplerArrays, added: int) -> float:
-    annealed = sampler.progress[0] + (added - sampler.progress[1]) / sampler.beta_steps
+def _beta_at(sampler: SamplerArrays, progress: np.ndarray, added: int) -> float:
+    annealed = progress[0] + (added - progress[1]) / sampler.beta_steps
     return sampler.beta + (1 - sampler.beta) * annealed if annealed < 1 else 1.0
 
 
@@ -139,7 +139,7 @@ def _choose(
     handles: np.ndarray,
     partitions: np.ndarray,
 ) -> None:
-    slots, draws, beta = work.slots, work.draws, _beta_at(sampler, queues.totals[ADDED])
+    slots, draws, beta = work.slots, work.draws, _beta_at(sampler, sampler.progress, queues.totals[ADDED])
     for row in range(len(draws)):
         draws[row] = _random(sampler.random_state)
     expected_rows(queues, batch_size, sampler.rate_limit, sampler.quotas, sampler.expected)

@@ -83,8 +83,7 @@ class _Ticket:
 
         def on_backward(gradients: tuple[th.Tensor | None, ...], _incoming: object) -> tuple[Any, ...]:
             self._report()
-            factors = th.from_numpy(weights)
-            return tuple(each if each is None else each * factors.to(each) for each in gradients)
+            return tuple([each if each is None else _times(each, weights) for each in gradients])
 
         loss.grad_fn.register_hook(on_backward)  # type: ignore[union-attr]
 
@@ -95,6 +94,11 @@ class _Ticket:
         if errors and self._update_priorities is not None:
             combined = errors[0] if len(errors) == 1 else sum(map(abs, errors)) / len(errors)
             self._update_priorities(self._handles, combined)
+
+
+def _times(tensor: th.Tensor, array: np.ndarray) -> th.Tensor:
+    factors = th.from_numpy(array)
+    return tensor * (factors if tensor.is_cpu and tensor.dtype is factors.dtype else factors.to(tensor))
 
 
 def untrack(samples: Batch | ReplayBufferSamples) -> tuple[th.Tensor, th.Tensor, np.ndarray]:
