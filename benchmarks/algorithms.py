@@ -21,7 +21,7 @@ from benchmarks.timing import print_table, run_tables
 
 ROUNDS, SECONDS_PER_ROUND = 15, 0.1
 POLICIES = {"8 floats": "Mlp", "Dict": "MultiInput", "84x84x4": "Cnn"}
-BUFFERS = {"partitions": sb3_mrm.PartitionedReplayBuffer, "priorities": sb3_mrm.PrioritizedReplayBuffer}
+BUFFERS = {"the default": sb3_mrm.PartitionedReplayBuffer, "priorities": sb3_mrm.PrioritizedReplayBuffer}
 GRID = [(name, n_envs) for name in POLICIES for n_envs in (1, 8, 64)]
 ROLLOUT = 256  # Env steps between the recurrent algorithms' rounds of training.
 

@@ -22,7 +22,8 @@ def partitioned() -> None:
     buffers = {
         "3 partitions, Python rule": ours(MILLION, VECTOR, **by_first_entry(3)),
         "12 partitions, Python rule": ours(MILLION, VECTOR, **by_first_entry(12)),
-        '`"auto"`, 16 partitions': ours(MILLION, VECTOR),
+        '`"signs"`, 16 partitions': ours(MILLION, VECTOR, rule="signs"),
+        '`"auto"`, the default': ours(MILLION, VECTOR),
         "SB3, uniform": SB3(MILLION, VECTOR),
     }
     peers = {

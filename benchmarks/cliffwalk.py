@@ -26,7 +26,8 @@ ARMS = {
     "prioritized, defaults": {"rule": "uniform", "alpha": 0.6},
     "reward partition of steps": BY_REWARD,
     "reward partition of episodes": {**BY_REWARD, "sequence_length": max(LENGTHS), "gamma": 1},
-    'default rule ("auto")': {},
+    'partitions by state ("signs")': {"rule": "signs"},
+    "the default buffer": {},
 }
 
 

@@ -27,7 +27,7 @@ from benchmarks.timing import print_table, run_tables, seconds_to_run
 BUFFERS = {
     "SB3": SB3,
     "one partition": lambda *arguments: ours(*arguments, rule="uniform"),
-    '`"auto"`, prioritized': lambda *arguments: ours(*arguments, alpha=0.6),
+    "the default": ours,
     "12 partitions": lambda *arguments: ours(*arguments, **by_first_entry(12), capacities=[*range(1, 13)]),
 }
 # Whether the package's folder and the home folder can be written to.
@@ -92,7 +92,7 @@ def memory_rows() -> Iterator[list[str]]:
 
 def growth_rows() -> Iterator[list[str]]:
     """In brackets, each figure over that of the row above."""
-    for name in ("SB3", '`"auto"`, prioritized'):
+    for name in ("SB3", "the default"):
         smaller = None
         for size in (10**5, 10**6, 10**7):
             figures = measure_apart(name, "8 floats", size)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from sb3_mrm.dqn import RecurrentDDQN as RecurrentDDQN
     from sb3_mrm.rules import Transition as Transition
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 _SUBPACKAGE_OF = {
     "DQN": "dqn",

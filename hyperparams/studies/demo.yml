@@ -1,9 +1,9 @@
-# SB3's own DQN on Ball Avoider, with and without partitions. Only the buffer differs between the arms.
+# SB3's own DQN on Ball Avoider, with SB3's buffer and with ours, which is given no arguments.
 env: sb3_mrm/BallAvoiderRelative-v0
 algo: dqn
 conf: none
 steps: 320000
-seeds: 3
+seeds: 5
 metric: successes
 eval_episodes: 50
 window: 100
@@ -24,8 +24,4 @@ hyperparams:
   policy_kwargs: {net_arch: [64, 64]}
 arms:
   uniform: {}
-  partitioned:
-    replay_buffer_class: PartitionedReplayBuffer
-    replay_buffer_kwargs:
-      rule: ball_avoider_3
-      quotas: {wall: 1, ball: 2, other: 13}
+  default: {replay_buffer_class: PartitionedReplayBuffer}

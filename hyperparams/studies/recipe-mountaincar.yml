@@ -7,3 +7,4 @@ references: {paper's best: {successes: 494.87}}
 arms:
   uniform: {replay_buffer_kwargs: {rule: uniform}}
   recipe: {}
+  squared-error: {replay_buffer_kwargs: {rule: uniform}, loss: mse}

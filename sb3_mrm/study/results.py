@@ -41,7 +41,7 @@ class ArmResults:
             return [
                 f"{name}: {self.untrained} runs ended before their first gradient step; raise the budget."
             ]
-        if not self.partitions or (self.rule or "").lower() == "auto":  # it expects to find some empty
+        if not self.partitions or (self.rule or "").lower() in ("auto", "signs"):  # some may stay empty
             return []
         mean, lines = self.partition_mean, []
         starved = [
