@@ -12,10 +12,10 @@ from typing import Any, NoReturn
 
 from sb3_mrm import __version__
 from sb3_mrm.checks import whole_number
+from sb3_mrm.errors import SettingsError
 from sb3_mrm.extras import MissingExtraError, naming_extras, require
 from sb3_mrm.files import DamagedFileError
 from sb3_mrm.study import limits
-from sb3_mrm.zoo.errors import SettingsError
 from sb3_mrm.zoo.passwords import without_password
 
 ZOO_COMMANDS = {

@@ -19,9 +19,9 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
+from sb3_mrm.errors import Location
 from sb3_mrm.extras import require
 from sb3_mrm.study import user_code
-from sb3_mrm.zoo.errors import Place
 
 if TYPE_CHECKING:
     from sb3_mrm.study.run import Run
@@ -114,7 +114,7 @@ class DaskEngine:
         try:
             self._client = self._distributed.Client(address, timeout=10, set_as_default=False)
         except (OSError, ValueError) as error:
-            raise Place("--scheduler").error(f"found no Dask scheduler there: {error}.") from error
+            raise Location("--scheduler").error(f"found no Dask scheduler there: {error}.") from error
         if not self._client.nthreads():
             print("Waiting for a Dask worker to join.")
             self._client.wait_for_workers(1)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from sb3_mrm.checks import whole_number
+from sb3_mrm.errors import Location
 from sb3_mrm.study import limits
-from sb3_mrm.zoo.errors import Place
 
 ARM_KEYS = ("algo", "env", "conf", "seeds")
 TASK_KEYS = (
@@ -21,29 +21,29 @@ _BUDGETS = {"steps", "episodes"}
 
 
 class Entries:
-    """The keys of a study, each with the place where it was typed: a file's line, or a flag."""
+    """The keys of a study, each with the location where it was typed: a file's line, or a flag."""
 
-    def __init__(self, place: Place) -> None:
-        self.place = place
+    def __init__(self, location: Location) -> None:
+        self.location = location
         self.values: dict[str, Any] = {}
-        self.places: dict[str, Place] = {}
-        self.hyperparams: list[tuple[Any, Place]] = []  # the study's, then a task's
+        self.locations: dict[str, Location] = {}
+        self.hyperparams: list[tuple[Any, Location]] = []  # the study's, then a task's
 
-    def at(self, key: str) -> Place:
-        return self.places.get(key, self.place / key)
+    def at(self, key: str) -> Location:
+        return self.locations.get(key, self.location / key)
 
-    def with_entries(self, typed: dict[Any, Any], place: Place, folder: Path) -> "Entries":
+    def with_entries(self, typed: dict[Any, Any], location: Location, folder: Path) -> "Entries":
         """These entries with more from a file in ``folder``."""
-        keys = [(place / name).choose(name, KEYS, "key") for name in typed]
+        keys = [(location / name).choose(name, KEYS, "key") for name in typed]
         new = self._copy_to_take(keys)
         for key, (name, value) in zip(keys, typed.items(), strict=True):
             if keys.count(key) > 1:
-                raise (place / name).error("this key is given twice; remove one.")
+                raise (location / name).error("this key is given twice; remove one.")
             if key == "conf" and str(value).lower().endswith((".yml", ".yaml", ".py")):
                 value = str(folder / value)
-            new.values[key], new.places[key] = value, place / name
+            new.values[key], new.locations[key] = value, location / name
             if key == "hyperparams":
-                new.hyperparams.append((value, place / name))
+                new.hyperparams.append((value, location / name))
         return new
 
     def with_flags(self, flags: dict[str, Any]) -> "Entries":
@@ -51,7 +51,7 @@ class Entries:
         given = {key: value for key, value in flags.items() if value not in (None, [])}
         new = self._copy_to_take(given)
         for key, value in given.items():
-            new.values[key], new.places[key] = value, Place("--" + key.replace("_", "-"))
+            new.values[key], new.locations[key] = value, Location("--" + key.replace("_", "-"))
         return new
 
     def count(self, key: str, default: int, high: int, low: int = 1) -> int:
@@ -72,27 +72,29 @@ class Entries:
     def _copy_to_take(self, keys: Iterable[str]) -> "Entries":
         """A new budget replaces the old one, whichever their units."""
         replaced = _BUDGETS if _BUDGETS.intersection(keys) else ()
-        new = Entries(self.place)
+        new = Entries(self.location)
         new.values = {key: value for key, value in self.values.items() if key not in replaced}
-        new.places, new.hyperparams = dict(self.places), list(self.hyperparams)
+        new.locations, new.hyperparams = dict(self.locations), list(self.hyperparams)
         return new
 
 
-def as_number(value: Any, place: Place) -> float:
+def as_number(value: Any, location: Location) -> float:
     try:
         if math.isfinite(number := float(str(value))):
             return number
     except ValueError:
         pass
-    raise place.error(f"expected a number such as 500 or 0.5, not {value!r:.60}.")
+    raise location.error(f"expected a number such as 500 or 0.5, not {value!r:.60}.")
 
 
-def check_name(name: str, place: Place) -> None:
+def check_name(name: str, location: Location) -> None:
     if not 0 < len(name.strip()) <= limits.NAME_LENGTH or any(ord(letter) < 32 for letter in name):
-        raise place.error(f"a name is one line of 1 to {limits.NAME_LENGTH} characters.")
+        raise location.error(f"a name is one line of 1 to {limits.NAME_LENGTH} characters.")
 
 
-def choose_arm(typed: Any, arms: Iterable[str], place: Place) -> str:
+def choose_arm(typed: Any, arms: Iterable[str], location: Location) -> str:
     if not isinstance(typed, str):
-        raise place.error(f"expected an arm's name, not {typed!r:.60}. Quote a name such as 'off' or '0.5'.")
-    return place.choose(typed, arms, "arm")
+        raise location.error(
+            f"expected an arm's name, not {typed!r:.60}. Quote a name such as 'off' or '0.5'."
+        )
+    return location.choose(typed, arms, "arm")

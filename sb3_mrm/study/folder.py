@@ -11,9 +11,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from sb3_mrm.errors import Location
 from sb3_mrm.files import remove_partial_files, replacing
 from sb3_mrm.study.plan import Arm, Plan
-from sb3_mrm.zoo.errors import Place
 
 FORMAT = 2
 OUTPUTS = ("report.html", "runs.csv", "curves.png", "across-envs.png", "agent.gif")
@@ -33,7 +33,9 @@ def claimed(path: Path) -> Iterator[None]:
     try:
         lock.acquire(blocking=False)
     except Timeout:
-        raise Place(str(path)).error("another command is working here; wait, or use another --out.") from None
+        raise Location(str(path)).error(
+            "another command is working here; wait, or use another --out."
+        ) from None
     try:
         for folder in (path, path / "runs"):
             remove_partial_files(folder)
@@ -53,7 +55,7 @@ class StudyFolder:
             return
         for name in (self._plan.name, *OUTPUTS, *further_outputs):
             if (self.path / name).exists():
-                raise Place(str(self.path)).error(f"no study wrote the {name} here; use another --out.")
+                raise Location(str(self.path)).error(f"no study wrote the {name} here; use another --out.")
 
     def write_plans(self, plans: list[Plan]) -> None:
         self._runs.mkdir(exist_ok=True)
@@ -62,7 +64,7 @@ class StudyFolder:
 
     def read_plans(self) -> list[Plan]:
         if not (stored := self._stored_plans()):
-            raise Place(str(self._plan)).error(
+            raise Location(str(self._plan)).error(
                 "missing or unreadable, so this is not a study's folder. If it is, run the study's command "
                 "again; finished runs are kept."
             )
@@ -101,5 +103,5 @@ def _read(path: Path) -> dict[str, Any] | None:
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
     if version > FORMAT:
-        raise Place(str(path)).error(f"written in format {version} by a later release; upgrade sb3-mrm.")
+        raise Location(str(path)).error(f"written in format {version} by a later release; upgrade sb3-mrm.")
     return stored

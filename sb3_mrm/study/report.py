@@ -18,7 +18,7 @@ from sb3_mrm.study import across_tables, plots, tables
 from sb3_mrm.study.across import Across
 from sb3_mrm.study.folder import OUTPUTS, StudyFolder, write_atomically
 from sb3_mrm.study.results import Results, read_results
-from sb3_mrm.zoo.yaml_files import as_yaml
+from sb3_mrm.yaml_files import as_yaml
 
 
 @dataclass

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from sb3_mrm.errors import Location
 from sb3_mrm.study.entries import as_number
 from sb3_mrm.zoo.blocks import Block
-from sb3_mrm.zoo.errors import Place
 
 
 class RuleFlags(NamedTuple):
@@ -15,15 +15,15 @@ class RuleFlags(NamedTuple):
         """A partitioned block with these. Another rule drops the old one's quotas and capacities."""
         if self.rule is not None:
             kept = {k: v for k, v in block.buffer_kwargs.items() if k not in ("quotas", "capacities")}
-            block = block.override({"replay_buffer_kwargs": kept | {"rule": self.rule}}, Place("--rule"))
+            block = block.override({"replay_buffer_kwargs": kept | {"rule": self.rule}}, Location("--rule"))
         if not self.quotas:
             return block
-        place = Place("--quotas")
+        location = Location("--quotas")
         shares = {label: share for label, _, share in (pair.rpartition(":") for pair in self.quotas)}
         if "" in shares or len(shares) < len(self.quotas):
-            raise place.error("give each label once, with its share, as in crash:1 other:3.")
+            raise location.error("give each label once, with its share, as in crash:1 other:3.")
         return block.with_buffer_kwargs(
-            quotas={label: as_number(share, place) for label, share in shares.items()}
+            quotas={label: as_number(share, location) for label, share in shares.items()}
         )
 
 

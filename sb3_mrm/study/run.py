@@ -14,12 +14,12 @@ from typing import Any
 import gymnasium as gym
 
 import sb3_mrm
+from sb3_mrm.errors import Location, SettingsError
 from sb3_mrm.study import user_code
 from sb3_mrm.study.evaluation import Evaluator
 from sb3_mrm.study.plan import Protocol, as_plain, fingerprint
 from sb3_mrm.study.recorder import Recorder, partition_stats
 from sb3_mrm.zoo.blocks import Block
-from sb3_mrm.zoo.errors import Place, SettingsError
 from sb3_mrm.zoo.launcher import import_packages
 from sb3_mrm.zoo.manager import ModelBuilder
 
@@ -58,7 +58,7 @@ class Run:
             self.block.algo, self.block.env, self.settings, asdict(self.protocol), self.sources
         )
 
-    def checked(self, place: Place) -> tuple["Run", Any]:
+    def checked(self, location: Location) -> tuple["Run", Any]:
         """Build everything once, so that bad settings fail before any training.
 
         :return: this run with its ``sources``, and its buffer's labels, quotas and capacities, if any
@@ -75,7 +75,7 @@ class Run:
         except SettingsError:
             raise
         except Exception as error:
-            raise place.error(f"cannot build this model: {type(error).__name__}: {error}") from error
+            raise location.error(f"cannot build this model: {type(error).__name__}: {error}") from error
         named = f"{as_plain(self.block.values)} {gym.spec(self.block.env).entry_point}"
         sources = user_code.collect(named, self.packages, self._confs_with_code())
         return replace(self, sources=sources), builder.partitions
@@ -88,11 +88,11 @@ class Run:
             return evaluator.random_play()
 
     def __call__(self, on_progress: Callable[[float], None]) -> dict[str, Any]:
-        import_packages(self.packages, Place("gym_packages"))
+        import_packages(self.packages, Location("gym_packages"))
         builder, protocol = self._builder(), self.protocol
         model: Any = builder.build()
         if self.device.partition(":")[0] not in ("auto", model.device.type):  # SB3 falls back in silence
-            raise Place("--device").error(f"PyTorch finds no {self.device} here; use auto or cpu.")
+            raise Location("--device").error(f"PyTorch finds no {self.device} here; use auto or cpu.")
         evaluator = Evaluator(builder, model, protocol)
         by_episodes = protocol.unit == "episodes"
         counts_episodes = "total_episodes" in inspect.signature(model.learn).parameters
@@ -131,7 +131,7 @@ class Run:
         for key, value in self.block.values.items():
             objects: list[Any] = []
             json.dumps(value, default=objects.append)
-            confs |= {self.block.place_of(key).source} if objects else set()
+            confs |= {self.block.location_of(key).source} if objects else set()
         return {conf for conf in confs if not conf.lower().endswith((".yml", ".yaml"))}
 
     def _builder(self) -> ModelBuilder:

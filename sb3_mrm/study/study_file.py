@@ -8,6 +8,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from sb3_mrm.errors import Location, SettingsError
 from sb3_mrm.study import limits
 from sb3_mrm.study.entries import ARM_KEYS, KEYS, Entries, as_number, check_name, choose_arm
 from sb3_mrm.study.measures import METRICS, RETURNS
@@ -15,11 +16,10 @@ from sb3_mrm.study.plan import Arm, Plan, Protocol, as_plain
 from sb3_mrm.study.rule_flags import NO_RULE_FLAGS, RuleFlags
 from sb3_mrm.study.run import Run
 from sb3_mrm.study.tasks import Layer, Task, read_tasks
+from sb3_mrm.yaml_files import read_value, read_yaml
 from sb3_mrm.zoo.blocks import Block
-from sb3_mrm.zoo.errors import Place, SettingsError
 from sb3_mrm.zoo.launcher import import_packages
 from sb3_mrm.zoo.lookup import OUR_YAMLS, find_block, known_algo, known_env
-from sb3_mrm.zoo.yaml_files import read_value, read_yaml
 
 BUFFER_ARMS = {
     "uniform": {"replay_buffer_class": None},
@@ -47,16 +47,16 @@ def read_study(
     :param envs: the tasks to keep or, without a study, the ids of the envs
     """
     if any(rule) and (study is not None or (only and "partitioned" not in map(str.lower, only))):
-        raise Place("--rule and --quotas").error(
+        raise Location("--rule and --quotas").error(
             "these are for the arm 'partitioned' of a study without a file. In a file, put them in an arm's "
             "replay_buffer_kwargs."
         )
-    entries, folder = Entries(Place("the command line")), Path()
+    entries, folder = Entries(Location("the command line")), Path()
     if study is not None:
         path = _find(study)
-        typed, place = read_yaml(path)
+        typed, location = read_yaml(path)
         folder = path.parent
-        entries = Entries(place).with_entries(typed, place, folder)
+        entries = Entries(location).with_entries(typed, location, folder)
         entries.values.setdefault("name", path.stem)
     elif envs:
         entries = entries.with_flags({"envs": envs})
@@ -64,7 +64,7 @@ def read_study(
     listed = entries.at("arms").mapping(entries.values.get("arms", BUFFER_ARMS))
     if not 0 < len(listed) <= limits.ARMS:
         raise entries.at("arms").error(f"a study has 1 to {limits.ARMS} arms, not {len(listed)}.")
-    chosen = [Place("--arms").choose(name, listed, "arm") for name in only or listed]
+    chosen = [Location("--arms").choose(name, listed, "arm") for name in only or listed]
     kept = [name for name in listed if name in chosen]
     for name in kept:
         check_name(name, entries.at("arms") / name)
@@ -93,15 +93,15 @@ def read_study(
 def _read_arm(task: Task, layers: list[Layer], flags: dict[str, Any], folder: Path) -> tuple[Entries, Block]:
     """The study's keys as an arm changes them, and the arm's block."""
     entries, overrides = task.entries, []
-    for typed, place in layers:
-        own = {key: value for key, value in place.mapping(typed).items() if str(key).lower() in ARM_KEYS}
-        entries = entries.with_entries(own, place, folder)
-        settings = {key: value for key, value in place.mapping(typed).items() if key not in own}
+    for typed, location in layers:
+        own = {key: value for key, value in location.mapping(typed).items() if str(key).lower() in ARM_KEYS}
+        entries = entries.with_entries(own, location, folder)
+        settings = {key: value for key, value in location.mapping(typed).items() if key not in own}
         if shared := [key for key in settings if str(key).lower() in KEYS]:
-            raise (place / shared[0]).error(
+            raise (location / shared[0]).error(
                 "this key is for the whole study, so move it to the top. An arm lists its settings directly."
             )
-        overrides.append((settings, place))
+        overrides.append((settings, location))
     if task.name and entries.at("env") is not task.entries.at("env"):
         raise entries.at("env").error("every arm runs on every env, so list this one under 'envs'.")
     return entries.with_flags({"seeds": flags.get("seeds")}), _overridden(base_block(entries), overrides)
@@ -162,7 +162,7 @@ def import_gym_packages(entries: Entries) -> list[str]:
 def base_block(entries: Entries) -> Block:
     """The Zoo block for the entries' algorithm and env, with the study's ``hyperparams`` laid over it."""
     if entries.values.get("env") is None:
-        raise entries.place.error("name an env, with the key 'env' in a study file or with --env.")
+        raise entries.location.error("name an env, with the key 'env' in a study file or with --env.")
     env = known_env(entries.values["env"], entries.at("env"))
     algo = known_algo(entries.values.get("algo") or _algo_for(env, entries.at("env")), entries.at("algo"))
     conf = entries.values.get("conf")
@@ -177,7 +177,7 @@ def read_protocol(entries: Entries, block: Block) -> Protocol:
         raise entries.at("episodes").error("give the budget in steps or in episodes, not both.")
     budget = episodes or steps or block.values.get("n_timesteps")
     if not budget:
-        raise entries.place.error("give a budget, in 'steps' or 'episodes'.")
+        raise entries.location.error("give a budget, in 'steps' or 'episodes'.")
     starts = _starts(entries.values.get("eval_starts"), entries.at("eval_starts"))
     protocol = Protocol(
         budget,
@@ -199,10 +199,10 @@ def read_plan(entries: Entries, protocol: Protocol, baseline: str, gif: str | No
     """A plan that has no arms yet."""
     references = {}
     for name, typed in entries.at("references").mapping(entries.values.get("references")).items():
-        place = entries.at("references") / name
-        check_name(str(name), place)
+        location = entries.at("references") / name
+        check_name(str(name), location)
         references[str(name)] = {
-            (place / key).choose(key, METRICS, "metric"): as_number(value, place / key)
+            (location / key).choose(key, METRICS, "metric"): as_number(value, location / key)
             for key, value in (typed if isinstance(typed, dict) else {"final_return": typed}).items()
         }
     return Plan(
@@ -233,11 +233,11 @@ def describe_arm(name: str, run: Run, seeds: list[int], entries: Entries) -> Arm
 def _rivals(entries: Entries, arms: list[str]) -> dict[str, list[str]]:
     rivals = {}
     for typed, others in entries.at("rivals").mapping(entries.values.get("rivals")).items():
-        place = entries.at("rivals") / typed
-        name, others = choose_arm(typed, arms, place), others if isinstance(others, list) else [others]
-        rivals[name] = [choose_arm(other, arms, place) for other in others]
+        location = entries.at("rivals") / typed
+        name, others = choose_arm(typed, arms, location), others if isinstance(others, list) else [others]
+        rivals[name] = [choose_arm(other, arms, location) for other in others]
         if name in rivals[name]:
-            raise place.error("an arm cannot be its own rival.")
+            raise location.error("an arm cannot be its own rival.")
     return rivals
 
 
@@ -251,30 +251,32 @@ def _find(study: str) -> Path:
     if Path(study).is_file() or Path(study).suffix or len(Path(study).parts) > 1:
         return Path(study)
     installed = {path.stem: path for path in sorted((OUR_YAMLS / "studies").glob("[!_]*.yml"))}
-    return installed[Place("NAME|FILE").choose(study, installed, "study")]
+    return installed[Location("NAME|FILE").choose(study, installed, "study")]
 
 
-def _algo_for(env: str, place: Place) -> str:
+def _algo_for(env: str, location: Location) -> str:
     try:
         with gym.make(env) as made:
             actions = made.action_space
     except Exception as error:
-        raise place.error(f"cannot make {env} to choose an algorithm ({error}); name one.") from error
+        raise location.error(f"cannot make {env} to choose an algorithm ({error}); name one.") from error
     return "mrm_dqn" if isinstance(actions, gym.spaces.Discrete) else "sac"
 
 
 def _overridden(block: Block, layers: list[Layer]) -> Block:
     new = block
-    for overrides, place in layers:
-        new = new.override(overrides, place)
-    if new.places.get("n_timesteps") is not block.places.get("n_timesteps"):
-        raise new.places["n_timesteps"].error("all arms share one budget; set 'steps' at the top instead.")
+    for overrides, location in layers:
+        new = new.override(overrides, location)
+    if new.locations.get("n_timesteps") is not block.locations.get("n_timesteps"):
+        raise new.locations["n_timesteps"].error("all arms share one budget; set 'steps' at the top instead.")
     return new
 
 
-def _starts(typed: Any, place: Place) -> list[dict[str, Any]]:
+def _starts(typed: Any, location: Location) -> list[dict[str, Any]]:
     """Every combination of the values listed for each option of ``reset``."""
-    options = {key: each if isinstance(each, list) else [each] for key, each in place.mapping(typed).items()}
+    options = {
+        key: each if isinstance(each, list) else [each] for key, each in location.mapping(typed).items()
+    }
     if not 0 < math.prod(map(len, options.values())) <= limits.EVAL_EPISODES:
-        raise place.error(f"the lists must give 1 to {limits.EVAL_EPISODES:,} combinations.")
+        raise location.error(f"the lists must give 1 to {limits.EVAL_EPISODES:,} combinations.")
     return [dict(zip(options, values, strict=True)) for values in product(*options.values()) if values]

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sb3_mrm.errors import Location, normalized
 from sb3_mrm.study import limits
 from sb3_mrm.study.entries import KEYS, TASK_KEYS, Entries, as_number, check_name, choose_arm
-from sb3_mrm.zoo.errors import Place, folded
 
-Layer = tuple[Any, Place]  # settings as they were typed, and where
+Layer = tuple[Any, Location]  # settings as they were typed, and where
 
 
 @dataclass(frozen=True)
@@ -26,23 +26,23 @@ class Task:
 
     def layers(self, arm: str, listed: dict[str, Any]) -> list[Layer]:
         """An arm's settings on this task, in the order in which they are laid over the block."""
-        own, place = self.arms.get(arm, (None, self.entries.place))
+        own, location = self.arms.get(arm, (None, self.entries.location))
         if own is None or isinstance(own, dict):
-            return [(listed[arm], self.entries.at("arms") / arm), (own, place)]
-        twin = choose_arm(own, listed, place)
+            return [(listed[arm], self.entries.at("arms") / arm), (own, location)]
+        twin = choose_arm(own, listed, location)
         if twin in self.arms and not isinstance(self.arms[twin][0], dict | None):
-            raise place.error(f"{twin} has no settings of its own on this task; name an arm that has.")
+            raise location.error(f"{twin} has no settings of its own on this task; name an arm that has.")
         return self.layers(twin, listed)
 
     def score_range(self) -> list[float] | None:
-        typed, place = self.entries.values.get("score_range"), self.entries.at("score_range")
+        typed, location = self.entries.values.get("score_range"), self.entries.at("score_range")
         if typed is None:
             return None
         if not self.name:
-            raise place.error("this puts several envs on one scale; use it with 'envs', or leave it out.")
-        scores = [as_number(score, place) for score in typed] if isinstance(typed, list) else []
+            raise location.error("this puts several envs on one scale; use it with 'envs', or leave it out.")
+        scores = [as_number(score, location) for score in typed] if isinstance(typed, list) else []
         if len(scores) != 2 or scores[0] >= scores[1]:
-            raise place.error("give the return of random play and a higher, good one, as in [22, 500].")
+            raise location.error("give the return of random play and a higher, good one, as in [22, 500].")
         return scores
 
 
@@ -53,40 +53,42 @@ def read_tasks(
     flagged = study.with_flags(flags)
     if "envs" not in study.values:
         if only:
-            raise Place("--envs").error("this study has no 'envs' to choose from; use --env.")
+            raise Location("--envs").error("this study has no 'envs' to choose from; use --env.")
         return [Task("", flagged)]
     if "env" in flagged.values:
         raise flagged.at("env").error("give 'env' or 'envs', not both. --envs keeps some of a study's envs.")
 
-    place, listed = study.at("envs"), study.values["envs"]
+    location, listed = study.at("envs"), study.values["envs"]
     if isinstance(listed, list):
-        if not all(isinstance(env, str) for env in listed) or len(set(map(folded, listed))) < len(listed):
-            raise place.error("list each id once, or give a mapping from each task's name to its keys.")
+        if not all(isinstance(env, str) for env in listed) or len(set(map(normalized, listed))) < len(listed):
+            raise location.error("list each id once, or give a mapping from each task's name to its keys.")
         listed = dict.fromkeys(listed)
-    if not 0 < len(listed := place.mapping(listed)) <= limits.TASKS:
-        raise place.error(f"a study has 1 to {limits.TASKS} envs, not {len(listed)}.")
-    kept = [Place("--envs").choose(name, listed, "task") for name in only or listed]
+    if not 0 < len(listed := location.mapping(listed)) <= limits.TASKS:
+        raise location.error(f"a study has 1 to {limits.TASKS} envs, not {len(listed)}.")
+    kept = [Location("--envs").choose(name, listed, "task") for name in only or listed]
 
     tasks = []
     for name in filter(kept.__contains__, listed):
-        check_name(name, place / name)
+        check_name(name, location / name)
         entries, own_arms = _task_entries(study, name, listed[name], folder), {}
         # Under a task, 'arms' changes the study's arms, and does not replace them.
-        if (at := entries.at("arms")).keys[:1] == place.keys:
+        if (at := entries.at("arms")).keys[:1] == location.keys:
             for arm, own in at.mapping(entries.values["arms"]).items():
                 own_arms[choose_arm(arm, arms, at / arm)] = own, at / arm
-            entries.places["arms"] = study.at("arms")
+            entries.locations["arms"] = study.at("arms")
         tasks.append(Task(name, entries.with_flags(flags), own_arms))
     return tasks
 
 
 def _task_entries(study: Entries, name: str, typed: Any, folder: Path) -> Entries:
-    place = study.at("envs") / name
-    for key in place.mapping(typed):
-        if folded(key) in KEYS and folded(key) not in TASK_KEYS:
-            raise (place / key).error("this key is for the whole study, so move it to the top.")
-        (place / key).choose(key, TASK_KEYS, "key of a task", "Put a model's settings under 'hyperparams'.")
-    entries = study.with_entries(typed or {}, place, folder)
+    location = study.at("envs") / name
+    for key in location.mapping(typed):
+        if normalized(key) in KEYS and normalized(key) not in TASK_KEYS:
+            raise (location / key).error("this key is for the whole study, so move it to the top.")
+        (location / key).choose(
+            key, TASK_KEYS, "key of a task", "Put a model's settings under 'hyperparams'."
+        )
+    entries = study.with_entries(typed or {}, location, folder)
     if "env" not in entries.values:
-        entries.values["env"], entries.places["env"] = name, place
+        entries.values["env"], entries.locations["env"] = name, location
     return entries

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 from optuna.trial import FrozenTrial, TrialState
 
+from sb3_mrm.errors import Location
 from sb3_mrm.rules.labeller import plain_label
 from sb3_mrm.study import limits, plots, tables
 from sb3_mrm.study.engines import Engine, RunError, open_engine
@@ -30,10 +31,9 @@ from sb3_mrm.study.study_file import (
     read_protocol,
 )
 from sb3_mrm.study.trials import Search, Space
-from sb3_mrm.zoo.errors import Place
+from sb3_mrm.yaml_files import as_yaml
 from sb3_mrm.zoo.passwords import hide_password
 from sb3_mrm.zoo.search import HEARTBEAT_SECONDS, label_text, open_database, open_journal, plain_write_errors
-from sb3_mrm.zoo.yaml_files import as_yaml
 
 # Far enough from the search's seeds that not even the seeds of their parallel envs meet.
 _FRESH_SEEDS = 10 * limits.SEEDS
@@ -56,11 +56,11 @@ def tune_command(
 ) -> int:
     """Search, compare and write the outputs. Return 1 if any run failed. ``flags`` are keys of a study."""
     if heartbeat and not storage:
-        raise Place("--heartbeat").error("this is for a shared search; pass --storage too.")
+        raise Location("--heartbeat").error("this is for a shared search; pass --storage too.")
     final_seeds = final_seeds or 3 * seeds
     if 3 * final_seeds > limits.RUNS:
-        raise Place("--final-seeds").error(f"the three arms may have at most {limits.RUNS // 3:,} each.")
-    entries = Entries(Place("the command line")).with_flags(flags)
+        raise Location("--final-seeds").error(f"the three arms may have at most {limits.RUNS // 3:,} each.")
+    entries = Entries(Location("the command line")).with_flags(flags)
     start, space = _starting_point(entries, RuleFlags(rule, quotas), sorted(set(search)), device)
     plan = read_plan(entries, start.protocol, baseline="uniform")
     first = flags["first_seed"] or 0
@@ -93,7 +93,7 @@ def tune_command(
         best = searcher.study.best_trial
         tuned = _with_buffer(start, best.user_attrs["buffer"])
 
-        uniform = replace(start, block=start.block.override(BUFFER_ARMS["uniform"], entries.place))
+        uniform = replace(start, block=start.block.override(BUFFER_ARMS["uniform"], entries.location))
         runs = {"uniform": uniform, "start": start, "tuned": tuned}
         arms = [describe_arm(arm, run, fresh_seeds, entries) for arm, run in runs.items()]
         plan = replace(
@@ -118,30 +118,32 @@ def _starting_point(entries: Entries, rule: RuleFlags, extras: list[str], device
     packages = import_gym_packages(entries)
     block = base_block(entries)
     if block.is_prioritized:
-        raise block.place_of("replay_buffer_class").error(
+        raise block.location_of("replay_buffer_class").error(
             "this has no quotas. For priorities inside partitions, give PartitionedReplayBuffer an alpha."
         )
     if not block.is_partitioned:
-        block = block.override(BUFFER_ARMS["partitioned"], Place("--algo"))
+        block = block.override(BUFFER_ARMS["partitioned"], Location("--algo"))
     block = rule.applied_to(block)
     run = Run(block, read_protocol(entries, block), packages, device)
-    run, partitions = run.checked(entries.place)
+    run, partitions = run.checked(entries.location)
 
     labels = list(map(label_text, partitions.labels))
     if tuple(map(plain_label, labels)) != partitions.labels:
-        raise block.place_of("replay_buffer_kwargs").error("best.yml needs labels that are text or numbers.")
+        raise block.location_of("replay_buffer_kwargs").error(
+            "best.yml needs labels that are text or numbers."
+        )
     if len(labels) < 2:
-        raise block.place_of("replay_buffer_kwargs").error("this rule has one partition, so no quotas.")
+        raise block.location_of("replay_buffer_kwargs").error("this rule has one partition, so no quotas.")
     start: dict[str, Any] = {"quotas": dict(zip(labels, map(float, partitions.quotas), strict=True))}
     if partitions.capacities is not None:
         start["capacities"] = dict(zip(labels, map(float, partitions.capacities), strict=True))
     start["bias_correction"] = block.buffer_kwargs.get("bias_correction", 0)
     if "bias_correction" in extras:  # not every algorithm can take it
-        _with_buffer(run, {"bias_correction": 0.5}).checked(Place("--search"))
+        _with_buffer(run, {"bias_correction": 0.5}).checked(Location("--search"))
     try:
         as_yaml(block.values)
     except yaml.YAMLError as error:
-        raise Place("-conf").error(
+        raise Location("-conf").error(
             "best.yml cannot hold Python objects; name them by dotted path."
         ) from error
     return run, Space(start, extras)

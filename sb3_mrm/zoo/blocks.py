@@ -10,7 +10,7 @@ import rl_zoo3
 from rl_zoo3 import exp_manager
 
 import sb3_mrm
-from sb3_mrm.zoo.errors import Place
+from sb3_mrm.errors import Location
 
 MAX_ENVS = 4096
 _ONLY_OURS = {"rule", "quotas", "capacities", "scheme", "alpha", "recency", "bias_correction"}
@@ -36,23 +36,23 @@ class Block:
     :param algo: the Zoo's name of the algorithm
     :param env: the env's id
     :param values: the settings, with the strings that the Zoo evaluates left as strings
-    :param places: where each was typed
+    :param locations: where each was typed
     """
 
     algo: str
     env: str
     values: dict[str, Any] = field(default_factory=dict)
-    places: dict[str, Place] = field(default_factory=dict, compare=False, repr=False)
+    locations: dict[str, Location] = field(default_factory=dict, compare=False, repr=False)
 
-    def place_of(self, key: str) -> Place:
-        return self.places.get(key, Place(f"{self.algo} on {self.env}") / key)
+    def location_of(self, key: str) -> Location:
+        return self.locations.get(key, Location(f"{self.algo} on {self.env}") / key)
 
-    def place_named_in(self, message: str) -> Place:
-        """The place of the first setting that a message names, or else of the whole block."""
-        in_buffer = self.place_of("replay_buffer_kwargs")
-        places = {key: in_buffer / key for key in self.buffer_kwargs} | self.places
-        named = (places[word] for word in re.findall(r"\w+", message) if word in places)
-        return next(named, Place(f"{self.algo} on {self.env}"))
+    def location_named_in(self, message: str) -> Location:
+        """The location of the first setting that a message names, or else of the whole block."""
+        in_buffer = self.location_of("replay_buffer_kwargs")
+        locations = {key: in_buffer / key for key in self.buffer_kwargs} | self.locations
+        named = (locations[word] for word in re.findall(r"\w+", message) if word in locations)
+        return next(named, Location(f"{self.algo} on {self.env}"))
 
     @property
     def buffer_class(self) -> type | None:
@@ -60,7 +60,7 @@ class Block:
 
     @property
     def buffer_kwargs(self) -> dict[str, Any]:
-        return self.place_of("replay_buffer_kwargs").mapping(self.evaluated("replay_buffer_kwargs"))
+        return self.location_of("replay_buffer_kwargs").mapping(self.evaluated("replay_buffer_kwargs"))
 
     @property
     def is_partitioned(self) -> bool:
@@ -71,25 +71,25 @@ class Block:
     def is_prioritized(self) -> bool:
         return sb3_mrm.PrioritizedReplayBuffer in getattr(self.buffer_class, "__mro__", ())
 
-    def override(self, changes: object, place: Place) -> "Block":
+    def override(self, changes: object, location: Location) -> "Block":
         """A block with ``changes`` checked and laid over this one, each key replacing the old value."""
-        new, places = _checked(changes, setting_types(self.algo), place, f"setting of {self.algo}")
+        new, locations = _checked(changes, setting_types(self.algo), location, f"setting of {self.algo}")
         if isinstance(name := new.get("replay_buffer_class"), str | bool):
             new["replay_buffer_class"] = (
-                _class_expression(str(name), places["replay_buffer_class"]) if name else None
+                _class_expression(str(name), locations["replay_buffer_class"]) if name else None
             )
         if not 1 <= new.get("n_envs", 1) <= MAX_ENVS:
-            raise places["n_envs"].error(f"expected 1 to {MAX_ENVS:,} envs.")
+            raise locations["n_envs"].error(f"expected 1 to {MAX_ENVS:,} envs.")
         for key in ("n_timesteps", "frame_stack"):
             if new.get(key) is not None and new[key] < 1:
-                raise places[key].error("expected at least 1.")
+                raise locations[key].error("expected at least 1.")
         if "env_kwargs" in new:
-            places["env_kwargs"].mapping(new["env_kwargs"])
-        block = replace(self, values=self.values | new, places=self.places | places)
+            locations["env_kwargs"].mapping(new["env_kwargs"])
+        block = replace(self, values=self.values | new, locations=self.locations | locations)
 
         block.evaluated("policy_kwargs")  # a slip in it is reported with its line
         if isinstance(new.get("normalize"), str) and not isinstance(block.evaluated("normalize"), dict):
-            raise places["normalize"].error(
+            raise locations["normalize"].error(
                 "expected true or false, without quotes, or VecNormalize's arguments."
             )
         if "replay_buffer_kwargs" in new:
@@ -110,19 +110,19 @@ class Block:
 
     def _adopt_buffer_kwargs(self, new: dict[str, Any]) -> None:
         """Check new buffer arguments. Their ``n_steps`` and ``gamma`` become the model's too."""
-        place = self.places["replay_buffer_kwargs"]
+        location = self.locations["replay_buffer_kwargs"]
         cls = self.buffer_class
         if cls is None:
             if self.buffer_kwargs.keys() & _ONLY_OURS:
-                raise place.error("these need 'replay_buffer_class: PartitionedReplayBuffer' beside them.")
+                raise location.error("these need 'replay_buffer_class: PartitionedReplayBuffer' beside them.")
             return
         types = parameters(cls, without=_SET_BY_MODEL)
-        kwargs, _ = _checked(self.buffer_kwargs, types, place, f"argument of {cls.__name__}")
+        kwargs, _ = _checked(self.buffer_kwargs, types, location, f"argument of {cls.__name__}")
         if not isinstance(new["replay_buffer_kwargs"], str):
             self.values["replay_buffer_kwargs"] = kwargs
         for key in _SHARED & kwargs.keys():
             if new.get(key, kwargs[key]) != kwargs[key]:
-                raise (place / key).error(f"{kwargs[key]} differs from the model's {new[key]}; keep one.")
+                raise (location / key).error(f"{kwargs[key]} differs from the model's {new[key]}; keep one.")
             self.values[key] = kwargs[key]
 
     def evaluated(self, key: str) -> object:
@@ -131,7 +131,7 @@ class Block:
         try:
             return eval(value, vars(exp_manager)) if isinstance(value, str) else value
         except Exception as error:
-            raise self.place_of(key).error(f"cannot evaluate {value!r}: {error}.") from error
+            raise self.location_of(key).error(f"cannot evaluate {value!r}: {error}.") from error
 
 
 def parameters(cls: type | None, without: Iterable[str] = ()) -> dict[str, object]:
@@ -151,36 +151,36 @@ def setting_types(algo: str) -> dict[str, object]:
     return parameters(rl_zoo3.ALGOS[algo], without=_SET_BY_ZOO) | _ZOO_KEYS
 
 
-def _class_expression(name: str, place: Place) -> str:
+def _class_expression(name: str, location: Location) -> str:
     """Spell a class's bare or dotted name as the stock Zoo can evaluate it."""
     if name.isidentifier():
         ours = [name for name in sb3_mrm.__all__ if name.endswith("Buffer")]
-        name = place.choose(name, [*ours, "HerReplayBuffer"], "buffer class")
+        name = location.choose(name, [*ours, "HerReplayBuffer"], "buffer class")
         name = f"sb3_mrm.{name}" if name in ours else name
     dotted = "." in name and all(part.isidentifier() for part in name.split("."))
     return f"get_class_by_name({name!r})" if dotted else name
 
 
 def _checked(
-    entries: object, types: dict[str, object], place: Place, kind: str
-) -> tuple[dict[str, Any], dict[str, Place]]:
-    values, places = {}, {}
-    for typed, value in place.mapping(entries).items():
-        key = (place / typed).choose(typed, types, kind)
+    entries: object, types: dict[str, object], location: Location, kind: str
+) -> tuple[dict[str, Any], dict[str, Location]]:
+    values, locations = {}, {}
+    for typed, value in location.mapping(entries).items():
+        key = (location / typed).choose(typed, types, kind)
         if key in values:
-            raise (place / typed).error("this key is given twice; remove one.")
+            raise (location / typed).error("this key is given twice; remove one.")
         may_be_null = key in NULLABLE or type(None) in get_args(types[key])
         if may_be_null and isinstance(value, str) and value.lower() == "none":
             value = None
-        values[key], places[key] = _as_declared(value, types[key], place / typed), place / typed
-    return values, places
+        values[key], locations[key] = _as_declared(value, types[key], location / typed), location / typed
+    return values, locations
 
 
-def _as_declared(value: object, annotation: object, place: Place) -> object:
+def _as_declared(value: object, annotation: object, location: Location) -> object:
     """Turn ``1e5`` into the integer that an argument wants, and refuse text where it wants a number."""
     types = set(get_args(annotation) or [annotation])
     if types == {bool} and value not in (True, False):
-        raise place.error(f"expected true or false, without quotes, not {value!r}.")
+        raise location.error(f"expected true or false, without quotes, not {value!r}.")
     if not types & {int, float} or (value is None and type(None) in types):
         return value
     try:
@@ -192,9 +192,9 @@ def _as_declared(value: object, annotation: object, place: Place) -> object:
             is_valid = value is not None and not types <= {int, float, type(None)}
         if is_valid:
             return value
-        raise place.error(f"expected a number such as 1000, 0.5 or 1e-4, not {value!r:.60}.") from None
+        raise location.error(f"expected a number such as 1000, 0.5 or 1e-4, not {value!r:.60}.") from None
     if float in types:
         return number
     if not number.is_integer():
-        raise place.error(f"expected a whole number, not {value!r}.")
+        raise location.error(f"expected a whole number, not {value!r}.")
     return int(number)

@@ -10,9 +10,9 @@ from importlib import import_module
 from itertools import pairwise
 from typing import Any
 
+from sb3_mrm.errors import Location
 from sb3_mrm.extras import require
 from sb3_mrm.zoo import register
-from sb3_mrm.zoo.errors import Place
 from sb3_mrm.zoo.patches import patch
 
 _STEP_FLAGS = ("-n", "--n-timesteps", "--eval-freq", "--save-freq")
@@ -38,12 +38,12 @@ class _KeyValues(argparse.Action):
     def __call__(
         self, parser: object, namespace: object, values: Any, option_string: str | None = None
     ) -> None:
-        from sb3_mrm.zoo.yaml_files import read_value
+        from sb3_mrm.yaml_files import read_value
 
         found = {}
         for key, _, value in (pair.partition(":") for pair in values):
             if not value:
-                raise Place(str(option_string)).error(f"expected KEY:VALUE without spaces, not {key!r}.")
+                raise Location(str(option_string)).error(f"expected KEY:VALUE without spaces, not {key!r}.")
             try:
                 found[key] = eval(value, vars(import_module("rl_zoo3.utils")))
             except (NameError, SyntaxError):
@@ -51,13 +51,13 @@ class _KeyValues(argparse.Action):
         setattr(namespace, self.dest, found)
 
 
-def import_packages(names: Iterable[str], place: Place) -> None:
+def import_packages(names: Iterable[str], location: Location) -> None:
     """Import the modules that register a user's envs."""
     for name in names:
         try:
             import_module(name)
         except (ImportError, TypeError) as error:
-            raise place.error(
+            raise location.error(
                 f"cannot import {name!r}: {error}. Name a module that is installed or in the current "
                 "folder, without '.py'."
             ) from error
@@ -78,8 +78,8 @@ def launch(script: str, arguments: list[str]) -> None:
         parser.add_argument("--env", default="CartPole-v1")
         parser.add_argument("--gym-packages", nargs="+", default=[])
         ours, others = parser.parse_known_args(sys.argv[1:])
-        import_packages(ours.gym_packages, Place("--gym-packages"))
-        algo, env = known_algo(ours.algo, Place("--algo")), known_env(ours.env, Place("--env"))
+        import_packages(ours.gym_packages, Location("--gym-packages"))
+        algo, env = known_algo(ours.algo, Location("--algo")), known_env(ours.env, Location("--env"))
         sys.argv[1:] = ["--algo", algo, "--env", env, *_with_whole_numbers(others)]
 
         if script == "train":
@@ -95,7 +95,7 @@ def launch(script: str, arguments: list[str]) -> None:
         except (AssertionError, ValueError) as error:
             for pattern, (flag, advice) in _PLAIN_MISTAKES.items():
                 if re.search(pattern, str(error)):
-                    raise Place(flag).error(f"{error}. {advice}") from error
+                    raise Location(flag).error(f"{error}. {advice}") from error
             raise
 
 

@@ -10,75 +10,75 @@ import rl_zoo3
 from rl_zoo3 import exp_manager
 
 from sb3_mrm import hyperparams
+from sb3_mrm.errors import Location, normalized
+from sb3_mrm.yaml_files import read_yaml
 from sb3_mrm.zoo import register_algorithms
 from sb3_mrm.zoo.blocks import Block, setting_types
-from sb3_mrm.zoo.errors import Place, folded
-from sb3_mrm.zoo.yaml_files import read_yaml
 
 OUR_YAMLS = Path(hyperparams.__file__).parent
 _ZOO_YAMLS = Path(rl_zoo3.__file__).parent / "hyperparams"
 _DQN_FAMILY = ("dqn", "mrm_dqn", "qmix_dqn")
 
 
-def known_algo(name: object, place: Place) -> str:
+def known_algo(name: object, location: Location) -> str:
     register_algorithms()
-    return place.choose(name, rl_zoo3.ALGOS, "algorithm")
+    return location.choose(name, rl_zoo3.ALGOS, "algorithm")
 
 
-def known_env(name: object, place: Place) -> str:
+def known_env(name: object, location: Location) -> str:
     advice = "For an env of your own, name the module that registers it with --gym-packages."
-    return place.choose(name, gym.registry, "env", advice)
+    return location.choose(name, gym.registry, "env", advice)
 
 
 def find_block(algo: str, env: str, conf: str | None = None) -> Block:
     """The block for ``env`` in the file or module ``conf``, or else the best one that is installed."""
     if conf is not None:
-        blocks, place = _read_blocks(conf)
-        _refuse_loose_settings(blocks, algo, place)
+        blocks, location = _read_blocks(conf)
+        _refuse_loose_settings(blocks, algo, location)
         key = _listed(env, blocks) or ("default" if "default" in blocks else None)
         if key is None:
-            key = place.choose(env, map(str, blocks), "block (there is no 'default' block either) for")
-        return Block(algo, env).override(blocks[key], place / key)
+            key = location.choose(env, map(str, blocks), "block (there is no 'default' block either) for")
+        return Block(algo, env).override(blocks[key], location / key)
 
-    ours, our_place = _read_installed(OUR_YAMLS, algo)
+    ours, our_location = _read_installed(OUR_YAMLS, algo)
     if key := _listed(env, ours):
-        return Block(algo, env).override(ours[key], our_place / key)
-    zoos, zoo_place = _read_installed(_ZOO_YAMLS, "dqn" if algo in _DQN_FAMILY else algo)
+        return Block(algo, env).override(ours[key], our_location / key)
+    zoos, zoo_location = _read_installed(_ZOO_YAMLS, "dqn" if algo in _DQN_FAMILY else algo)
     if key := _listed(env, zoos):
         buffer = {k: v for k, v in ours.get("default", {}).items() if k.startswith("replay_buffer")}
-        return Block(algo, env).override(zoos[key] | buffer, zoo_place / key)
-    blocks, place = (ours, our_place) if "default" in ours else (zoos, zoo_place)
+        return Block(algo, env).override(zoos[key] | buffer, zoo_location / key)
+    blocks, location = (ours, our_location) if "default" in ours else (zoos, zoo_location)
     # Without a policy, the manager picks the one that suits the observations.
     default = {k: v for k, v in blocks.get("default", {}).items() if k != "policy"}
-    return Block(algo, env).override(default, place / "default")
+    return Block(algo, env).override(default, location / "default")
 
 
 def _listed(env: str, blocks: dict[Any, Any]) -> str | None:
     if env in blocks:
         return env
     names = [env.casefold(), *(["atari"] if exp_manager.ExperimentManager.is_atari(env) else [])]
-    return next((key for name in names for key in blocks if folded(key) == name), None)
+    return next((key for name in names for key in blocks if normalized(key) == name), None)
 
 
-def _refuse_loose_settings(blocks: dict[Any, Any], algo: str, place: Place) -> None:
+def _refuse_loose_settings(blocks: dict[Any, Any], algo: str, location: Location) -> None:
     """A setting outside every block has lost its indent, unless it is there for aliases to name."""
     settings = setting_types(algo)
     for key in blocks:
-        if folded(key) in settings and (place / key).keys not in place.anchored:
-            raise (place / key).error("this setting is in no block; indent it under an env's id.")
+        if normalized(key) in settings and (location / key).keys not in location.anchored:
+            raise (location / key).error("this setting is in no block; indent it under an env's id.")
 
 
-def _read_installed(folder: Path, algo: str) -> tuple[dict[Any, Any], Place]:
+def _read_installed(folder: Path, algo: str) -> tuple[dict[Any, Any], Location]:
     path = folder / f"{algo}.yml"
-    return read_yaml(path) if path.exists() else ({}, Place(str(path)))
+    return read_yaml(path) if path.exists() else ({}, Location(str(path)))
 
 
-def _read_blocks(conf: str) -> tuple[dict[Any, Any], Place]:
+def _read_blocks(conf: str) -> tuple[dict[Any, Any], Location]:
     if conf.lower().endswith((".yml", ".yaml")):
         return read_yaml(Path(conf))
     try:
         names = runpy.run_path(conf) if conf.endswith(".py") else vars(import_module(conf))
-        return names["hyperparams"], Place(conf)
+        return names["hyperparams"], Location(conf)
     except (OSError, ImportError, KeyError, TypeError) as error:
         message = f"expected a .yml file, or a Python file or module that defines hyperparams ({error})."
-        raise Place(conf).error(message) from error
+        raise Location(conf).error(message) from error

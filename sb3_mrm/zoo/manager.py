@@ -22,10 +22,10 @@ from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_mrm.checks import find_function
+from sb3_mrm.errors import Location
 from sb3_mrm.rules import Partitions, resolve_partitions
 from sb3_mrm.zoo import ALGORITHM_CLASSES, register_algorithms
 from sb3_mrm.zoo.blocks import NULLABLE, Block, parameters
-from sb3_mrm.zoo.errors import Place
 
 # Training envs are seeded with the run's seed plus their index, far below this.
 EVALUATION_SEEDS = 2**31
@@ -49,7 +49,7 @@ class BlockManager(ExperimentManager):
             *_, (raiser, _) = traceback.walk_tb(error.__traceback__)
             if type(error) is not ValueError or not raiser.f_globals["__name__"].startswith("sb3_mrm."):
                 raise
-            raise self.block.place_named_in(str(error)).error(str(error)) from error
+            raise self.block.location_named_in(str(error)).error(str(error)) from error
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
         values: dict[str, Any] = {"n_timesteps": self.n_timesteps} | self.block.values
@@ -60,7 +60,7 @@ class BlockManager(ExperimentManager):
         for key in values.keys() & _LISTS_OF_CLASSES:
             for entry in values[key] if isinstance(values[key], list) else [values[key]]:
                 for name in entry if isinstance(entry, dict) else [entry]:
-                    _named_class(name, self.block.place_of(key))
+                    _named_class(name, self.block.location_of(key))
         for_zoo = {key: value for key, value in values.items() if key not in _READ_HERE}
         return deepcopy(for_zoo), OrderedDict(sorted(values.items()))
 
@@ -76,13 +76,13 @@ class BlockManager(ExperimentManager):
         # This is the Zoo's last step before the model, and the first that knows the spaces.
         hyperparams = super()._preprocess_action_noise(hyperparams | self._noise(env), saved_hyperparams, env)
         policy = self._policy(env.observation_space)
-        place = self.block.place_of("policy_kwargs")
-        if kwargs := place.mapping(hyperparams.get("policy_kwargs")):
+        location = self.block.location_of("policy_kwargs")
+        if kwargs := location.mapping(hyperparams.get("policy_kwargs")):
             if isinstance(policy, str):  # a user's class may take more than its signature shows
                 valid, kind = parameters(ALGOS[self.algo].policy_aliases[policy]), f"argument of {policy}"
-                kwargs = {(place / key).choose(key, valid, kind): kwargs[key] for key in kwargs}
+                kwargs = {(location / key).choose(key, valid, kind): kwargs[key] for key in kwargs}
             classes = {
-                key: _named_class(kwargs[key], place / key) for key in kwargs.keys() & _CLASS_ARGUMENTS
+                key: _named_class(kwargs[key], location / key) for key in kwargs.keys() & _CLASS_ARGUMENTS
             }
             hyperparams["policy_kwargs"] = kwargs | classes
         self._check_buffer(env)
@@ -90,19 +90,19 @@ class BlockManager(ExperimentManager):
 
     def _noise(self, env: VecEnv) -> dict[str, Any]:
         """The two noise settings, which the Zoo understands only together."""
-        values, place = self.block.values, self.block.place_of("noise_type")
+        values, location = self.block.values, self.block.location_of("noise_type")
         if not values.get("noise_type", values.get("noise_std")):
             return {}
         if "action_noise" not in parameters(ALGOS[self.algo]) or not isinstance(env.action_space, spaces.Box):
-            raise place.error("noise needs continuous actions and an algorithm such as td3; remove it.")
+            raise location.error("noise needs continuous actions and an algorithm such as td3; remove it.")
         if "noise_type" not in values or values.get("noise_std") is None:
-            raise place.error("give both noise_type and noise_std.")
-        kind = place.choose(values["noise_type"], ["normal", "ornstein-uhlenbeck"], "noise")
+            raise location.error("give both noise_type and noise_std.")
+        kind = location.choose(values["noise_type"], ["normal", "ornstein-uhlenbeck"], "noise")
         return {"noise_type": kind, "noise_std": values["noise_std"]}
 
     def _policy(self, space: spaces.Space) -> str | type[BasePolicy]:
         """The policy that the block names, or else the one that suits the observations."""
-        aliases, place = ALGOS[self.algo].policy_aliases, self.block.place_of("policy")
+        aliases, location = ALGOS[self.algo].policy_aliases, self.block.location_of("policy")
         policy = self.block.values.get("policy")
         if not policy:
             kind = "MultiInput" if isinstance(space, spaces.Dict) else "Mlp"
@@ -110,9 +110,9 @@ class BlockManager(ExperimentManager):
                 kind = "Cnn"
             policy = next((alias for alias in aliases if alias.startswith(kind)), f"{kind}Policy")
         if isinstance(policy, str) and "." not in policy.strip("."):
-            return place.choose(policy, aliases, "policy")
-        if BasePolicy not in getattr(cls := _named_class(policy, place), "__mro__", ()):
-            raise place.error(f"{policy!r} is not a policy class. Use one of: {', '.join(aliases)}.")
+            return location.choose(policy, aliases, "policy")
+        if BasePolicy not in getattr(cls := _named_class(policy, location), "__mro__", ()):
+            raise location.error(f"{policy!r} is not a policy class. Use one of: {', '.join(aliases)}.")
         return cls
 
     def in_step_with_buffer(self, hyperparams: dict[str, Any]) -> dict[str, Any]:
@@ -130,16 +130,16 @@ class BlockManager(ExperimentManager):
         return hyperparams | {"replay_buffer_kwargs": kwargs}
 
     def _check_buffer(self, env: VecEnv) -> None:
-        kwargs, place = self.block.buffer_kwargs, self.block.place_of("replay_buffer_kwargs")
+        kwargs, location = self.block.buffer_kwargs, self.block.location_of("replay_buffer_kwargs")
         if self.normalize and self.frame_stack and "buffer_size" in parameters(ALGOS[self.algo]):
-            raise self.block.place_of("frame_stack").error(
+            raise self.block.location_of("frame_stack").error(
                 "with 'normalize', SB3 would store single frames in the buffer. Stack them first, with "
                 "'env_wrapper: [gymnasium.wrappers.FrameStackObservation: {stack_size: 4}]'."
             )
         has_scheme = kwargs.get("scheme") or self.block.is_prioritized
         prioritized = has_scheme if kwargs.get("alpha") is None else kwargs["alpha"]
         if (prioritized or kwargs.get("bias_correction")) and self.algo in _OWN_LOSS:
-            raise self.block.place_of("replay_buffer_class").error(
+            raise self.block.location_of("replay_buffer_class").error(
                 f"{self.algo} has its own loss, and cannot use priorities or bias_correction."
             )
         if self.block.is_partitioned:
@@ -147,7 +147,7 @@ class BlockManager(ExperimentManager):
             try:
                 self.partitions = resolve_partitions(*given, env.observation_space, env.action_space)
             except (ValueError, TypeError) as error:
-                raise place.error(str(error)) from error
+                raise location.error(str(error)) from error
 
 
 class ModelBuilder(BlockManager):
@@ -189,11 +189,11 @@ class ModelBuilder(BlockManager):
         pass
 
 
-def _named_class(value: Any, place: Place) -> Any:
+def _named_class(value: Any, location: Location) -> Any:
     """A class that a YAML can only name, as in ``nn.Tanh`` or ``my_module.Extractor``."""
     if isinstance(value, str):
         value = re.sub(r"^th\.", "torch.", re.sub(r"^nn\.", "torch.nn.", value))
     try:
         return value if isinstance(value, BaseCallback) else find_function("the class", value)
     except ValueError as error:
-        raise place.error(str(error)) from error
+        raise location.error(str(error)) from error

@@ -13,9 +13,9 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_mrm.errors import Location
 from sb3_mrm.zoo import ALGORITHM_CLASSES
 from sb3_mrm.zoo.blocks import Block
-from sb3_mrm.zoo.errors import Place
 from sb3_mrm.zoo.manager import BlockManager
 from sb3_mrm.zoo.patches import overriding, patch
 from sb3_mrm.zoo.search import label_text, open_database, open_journal, plain_write_errors, suggest_quotas
@@ -87,15 +87,15 @@ class OptimizingManager(BlockManager):
         return BlockManager._create_sampler(manager, sampler_method)
 
     def _with_trial(self, block: Block, number: int) -> Block:
-        place = Place("--trial-id")
+        location = Location("--trial-id")
         if not (self.storage and self.study_name):
-            raise place.error("pass --storage and --study-name too.")
+            raise location.error("pass --storage and --study-name too.")
         # Opening a database names the cause if it cannot be reached, and puts our driver in the URL.
         storage = self.storage if self.storage.endswith(".log") else open_database(self.storage).url
         try:
             params = self.load_trial(storage, self.study_name, number, convert=False)
         except (KeyError, IndexError) as error:
-            raise place.error(f"found no trial {number} in a search named {self.study_name!r}.") from error
+            raise location.error(f"found no trial {number} in a search named {self.study_name!r}.") from error
         labels = [name.removeprefix("quota/") for name in params if name.startswith("quota/")]
         in_buffer = {key: params.pop(key) for key in _HER_KEYS & params.keys()}
         if labels:
@@ -104,7 +104,7 @@ class OptimizingManager(BlockManager):
         settings = HYPERPARAMS_CONVERTER[_SEARCHED_LIKE.get(self.algo, self.algo)](zoo_params)
         if "policy_kwargs" in settings:
             settings["policy_kwargs"] = (
-                place.mapping(block.evaluated("policy_kwargs")) | settings["policy_kwargs"]
+                location.mapping(block.evaluated("policy_kwargs")) | settings["policy_kwargs"]
             )
-        block = block.override(settings, place)
+        block = block.override(settings, location)
         return block.with_buffer_kwargs(**in_buffer) if in_buffer else block

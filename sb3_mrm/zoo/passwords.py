@@ -4,8 +4,8 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
+from sb3_mrm.errors import Location
 from sb3_mrm.extras import require
-from sb3_mrm.zoo.errors import Place
 
 _IN_LOGIN = re.compile(r"(://[^:/\s]*):(.*)(?=@)")
 _IN_QUERY = re.compile(r"(?<=[?&])password=([^&]*)&?")
@@ -26,7 +26,7 @@ def hide_password(argument: str) -> str:
     try:
         login = sqlalchemy.make_url(url[0]).translate_connect_args(username="user", database=None)
     except (ValueError, sqlalchemy.exc.ArgumentError):
-        raise Place(url[0]).error("expected a URL such as postgresql://USER@HOST:PORT/DATABASE.") from None
+        raise Location(url[0]).error("expected a URL such as postgresql://USER@HOST:PORT/DATABASE.") from None
 
     @sqlalchemy.event.listens_for(sqlalchemy.Engine, "do_connect")
     def supply(dialect: Any, record: Any, arguments: Any, keywords: dict[str, Any]) -> None:

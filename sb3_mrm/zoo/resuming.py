@@ -8,24 +8,26 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_mrm.buffers import PartitionedReplayBuffer
 from sb3_mrm.buffers.sb3.fit import check_fit
+from sb3_mrm.errors import Location
 from sb3_mrm.files import DamagedFileError, reading
 from sb3_mrm.zoo.blocks import Block
 from sb3_mrm.zoo.checkpoints import beside_checkpoint
-from sb3_mrm.zoo.errors import Place
 
 _ADVICE = "Keep the setting, or move that file away to start with an empty buffer."
 
 
 def saved_block(algo: str, env: str, config: Path) -> Block:
     """The block that a run was trained with, from the ``config.yml`` that the Zoo wrote."""
-    place = Place(str(config))
+    location = Location(str(config))
     with suppress(yaml.YAMLError):
         if values := yaml.unsafe_load(config.read_bytes()):  # as the Zoo does; it holds Python objects
-            return Block(algo, env).override(values, place)
-    raise place.error("cannot read the run's settings; pass them with -conf.")
+            return Block(algo, env).override(values, location)
+    raise location.error("cannot read the run's settings; pass them with -conf.")
 
 
-def load_buffer(model: OffPolicyAlgorithm, agent: Path, truncate_last_trajectory: bool, place: Place) -> None:
+def load_buffer(
+    model: OffPolicyAlgorithm, agent: Path, truncate_last_trajectory: bool, location: Location
+) -> None:
     """Load the saved buffer with the model's quotas. Its other settings are fixed, and so must agree."""
     path = beside_checkpoint(agent, "replay_buffer") or agent.with_name("replay_buffer.pkl")
     if not path.exists():
@@ -41,6 +43,6 @@ def load_buffer(model: OffPolicyAlgorithm, agent: Path, truncate_last_trajectory
     except DamagedFileError:
         raise
     except ValueError as error:
-        raise place.error(f"cannot load {path}. {str(error).rstrip('.')}. {_ADVICE}") from error
+        raise location.error(f"cannot load {path}. {str(error).rstrip('.')}. {_ADVICE}") from error
     if isinstance(wanted, PartitionedReplayBuffer) and isinstance(model.replay_buffer, type(wanted)):
         model.replay_buffer.set_quotas(wanted.quotas)

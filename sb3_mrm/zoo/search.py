@@ -11,8 +11,8 @@ from typing import TypeVar
 import optuna
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 
+from sb3_mrm.errors import Location
 from sb3_mrm.extras import require
-from sb3_mrm.zoo.errors import Place
 
 Label = TypeVar("Label")
 HEARTBEAT_SECONDS = 20
@@ -110,6 +110,6 @@ def open_database(url: str, heartbeat: int = HEARTBEAT_SECONDS) -> optuna.storag
         except (errors.IntegrityError, errors.ProgrammingError):
             return connect()  # another machine was creating the tables at the same moment
     except (errors.SQLAlchemyError, ImportError, ValueError) as error:
-        raise Place("--storage").error(
+        raise Location("--storage").error(
             f"cannot open the database: {getattr(error, 'orig', error)}"
         ) from error

@@ -17,9 +17,9 @@ from stable_baselines3.common.vec_env import VecEnv
 
 import sb3_mrm
 from sb3_mrm.dqn.loop import epsilon_schedule
+from sb3_mrm.errors import Location
 from sb3_mrm.files import reading, remove_partial_files
 from sb3_mrm.zoo import checkpoints, resuming
-from sb3_mrm.zoo.errors import Place
 from sb3_mrm.zoo.lookup import find_block
 from sb3_mrm.zoo.optimizing import OptimizingManager
 from sb3_mrm.zoo.patches import overriding
@@ -32,7 +32,7 @@ class TrainingManager(OptimizingManager):
 
     def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:
         if self.tensorboard_log and not self.optimize_hyperparameters and find_spec("tensorboard") is None:
-            raise Place("--tensorboard-log").error("this needs TensorBoard. Run: pip install tensorboard")
+            raise Location("--tensorboard-log").error("this needs TensorBoard. Run: pip install tensorboard")
         for folder in Path(self.log_path).glob(f"{self.env_name}_*/**/"):  # no run saves there again
             remove_partial_files(folder)
         self._saved_as: dict[str, object] = {}
@@ -54,15 +54,15 @@ class TrainingManager(OptimizingManager):
             block = resuming.saved_block(self.algo, env, config)
         else:
             block = find_block(self.algo, env, conf)
-        sources = dict.fromkeys(place.source for place in block.places.values())
+        sources = dict.fromkeys(location.source for location in block.locations.values())
         print(f"Loading hyperparameters from: {', '.join(sources)}")
         if self.trial_id is not None:
             block = self._with_trial(block, self.trial_id)
-        block = block.override(self.custom_hyperparams, Place("--hyperparams"))
+        block = block.override(self.custom_hyperparams, Location("--hyperparams"))
         if self.env_kwargs:
-            block = block.override({"env_kwargs": self.env_kwargs}, Place("--env-kwargs"))
+            block = block.override({"env_kwargs": self.env_kwargs}, Location("--env-kwargs"))
         if self.n_timesteps <= 0 and "n_timesteps" not in block.values:
-            raise block.place_of("n_timesteps").error("missing; add it to the block, or pass -n.")
+            raise block.location_of("n_timesteps").error("missing; add it to the block, or pass -n.")
         self.block = block
         self.args.env_kwargs = block.values.get("env_kwargs")  # record_video looks only there
         pprint(block.values)
@@ -117,8 +117,8 @@ class TrainingManager(OptimizingManager):
         with reading(self.trained_agent):
             model: Any = self.algorithm.load(self.trained_agent, env, **kept)
         if hasattr(model, "replay_buffer"):
-            place = self.block.place_of("replay_buffer_kwargs")
-            resuming.load_buffer(model, Path(self.trained_agent), self.truncate_last_trajectory, place)
+            location = self.block.location_of("replay_buffer_kwargs")
+            resuming.load_buffer(model, Path(self.trained_agent), self.truncate_last_trajectory, location)
             # The loaded steps count towards learning_starts, or a trained agent would act at random.
             self._saved_as["learning_starts"] = model.learning_starts
             model.learning_starts = max(model.learning_starts - model.replay_buffer.size() * model.n_envs, 0)
@@ -132,7 +132,7 @@ class TrainingManager(OptimizingManager):
             return super()._maybe_normalize(env, eval_env)
         statistics = checkpoints.read_statistics(Path(self.trained_agent), self.env_name)
         if bool(statistics) != bool(self.normalize):
-            raise self.block.place_of("normalize").error(
+            raise self.block.location_of("normalize").error(
                 f"{self.trained_agent} {'has' if statistics else 'lacks its'} VecNormalize statistics. "
                 "Keep the setting that it was trained with, or use another checkpoint."
             )

@@ -6,14 +6,14 @@ import yaml
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.torch_layers import FlattenExtractor
 
+from sb3_mrm.errors import Location, SettingsError
+from sb3_mrm.yaml_files import as_yaml, read_value, read_yaml
 from sb3_mrm.zoo import register_algorithms
 from sb3_mrm.zoo.blocks import Block
-from sb3_mrm.zoo.errors import Place, SettingsError
 from sb3_mrm.zoo.lookup import OUR_YAMLS, find_block
 from sb3_mrm.zoo.manager import ModelBuilder
-from sb3_mrm.zoo.yaml_files import as_yaml, read_value, read_yaml
 
-HERE = Place("test")
+HERE = Location("test")
 OUR_ENVS = [env for env in gym.registry if env.startswith("sb3_mrm/")]
 PARTITIONED = "  replay_buffer_class: PartitionedReplayBuffer\n  replay_buffer_kwargs: "
 CLEAN = """\
@@ -121,7 +121,7 @@ def test_a_file_as_people_type_it_gives_the_clean_block(tmp_path, content):
         ("  # caf\xe9".encode("cp1252") + b"\n", "UTF-8"),
     ],
 )
-def test_a_mistake_is_named_with_its_place(tmp_path, line, message):
+def test_a_mistake_is_named_with_its_location(tmp_path, line, message):
     with pytest.raises(SettingsError, match=message):
         build(block_of(tmp_path, CLEAN.encode() + (line.encode() if isinstance(line, str) else line)))
 

@@ -1,4 +1,4 @@
-"""Errors in what a user typed, and the places that they point to."""
+"""Errors in what a user typed, and the locations that they point to."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,14 +12,14 @@ class SettingsError(ValueError):
     """A file or an argument cannot be used. The message says where, why and what to do."""
 
 
-def folded(name: object) -> str:
+def normalized(name: object) -> str:
     """A name without what typing adds to it: letter case, spaces and an editor's curly quotes."""
     return normalize("NFKC", str(name)).strip().strip("\u2018\u2019\u201c\u201d").casefold()
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a value was typed. ``place / key`` is the place of one of its entries.
+class Location:
+    """Where a value was typed. ``location / key`` is the location of one of its entries.
 
     :param source: a file or a command-line flag
     :param keys: the way to the value inside the source
@@ -32,8 +32,8 @@ class Place:
     lines: dict[tuple[str, ...], int] = field(default_factory=dict, repr=False)
     anchored: set[tuple[str, ...]] = field(default_factory=set, repr=False)
 
-    def __truediv__(self, key: object) -> "Place":
-        return Place(self.source, (*self.keys, str(key)), self.lines, self.anchored)
+    def __truediv__(self, key: object) -> "Location":
+        return Location(self.source, (*self.keys, str(key)), self.lines, self.anchored)
 
     def __str__(self) -> str:
         ways = (self.keys[:length] for length in range(len(self.keys), 0, -1))
@@ -48,9 +48,9 @@ class Place:
         valid = list(valid)
         if name in valid:
             return str(name)
-        by_folded = {option.casefold(): option for option in valid}
-        if folded(name) in by_folded:
-            return by_folded[folded(name)]
+        by_normalized = {option.casefold(): option for option in valid}
+        if normalized(name) in by_normalized:
+            return by_normalized[normalized(name)]
         hint = suggestion(name, valid) or ("" if advice else f" Use one of: {', '.join(valid)}.")
         raise self.error(f"unknown {kind} {name!r}.{hint} {advice}".rstrip())
 

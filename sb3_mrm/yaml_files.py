@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from sb3_mrm.zoo.errors import Place, SettingsError
+from sb3_mrm.errors import Location, SettingsError
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 200_000
@@ -50,41 +50,41 @@ _Loader.add_constructor(_TAG + "float", _Loader.construct_yaml_float)
 _Loader.add_constructor(_TAG + "int", _Loader.construct_yaml_int)
 
 
-def read_yaml(path: Path) -> tuple[dict[Any, Any], Place]:
-    """The mapping in a YAML file, and the place from which errors can point into it."""
-    place = Place(str(path))
+def read_yaml(path: Path) -> tuple[dict[Any, Any], Location]:
+    """The mapping in a YAML file, and the location from which errors can point into it."""
+    location = Location(str(path))
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise place.error(f"cannot read this file: {error.strerror}.") from error
+        raise location.error(f"cannot read this file: {error.strerror}.") from error
     if len(content) > MAX_BYTES:
-        raise place.error(f"a settings file may hold at most {MAX_BYTES:,} bytes.")
+        raise location.error(f"a settings file may hold at most {MAX_BYTES:,} bytes.")
     try:
         loader = _Loader(content)
         root = loader.get_single_node()
         if root is None:
-            raise place.error("the file is empty.")
-        for count, _ in enumerate(_note_lines(root, place)):
+            raise location.error("the file is empty.")
+        for count, _ in enumerate(_note_lines(root, location)):
             if count > MAX_VALUES:
-                raise place.error(
+                raise location.error(
                     f"a settings file may hold at most {MAX_VALUES:,} values, aliases expanded."
                 )
-        return place.mapping(loader.construct_document(root)), place
+        return location.mapping(loader.construct_document(root)), location
     except yaml.reader.ReaderError as error:
-        raise place.error(f"{error.reason} at byte {error.position}. Save the file as UTF-8.") from error
+        raise location.error(f"{error.reason} at byte {error.position}. Save the file as UTF-8.") from error
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = ", ".join(filter(None, [error.context, error.problem]))
         if "\N{NO-BREAK SPACE}" in (getattr(error.problem_mark, "buffer", None) or ""):
             problem += ". The file holds no-break spaces, as web pages do; replace them by plain ones"
-        raise Place(f"{path}{line}").error(f"this is not valid YAML: {problem}.") from error
+        raise Location(f"{path}{line}").error(f"this is not valid YAML: {problem}.") from error
     except SettingsError:
         raise
     except ValueError as error:
-        raise place.error(f"a value does not fit its form ({error}); put it in quotes.") from error
+        raise location.error(f"a value does not fit its form ({error}); put it in quotes.") from error
     except RecursionError as error:
-        raise place.error("values are nested too deeply, or an alias contains itself.") from error
+        raise location.error("values are nested too deeply, or an alias contains itself.") from error
 
 
 def read_value(text: str) -> object:
@@ -100,18 +100,18 @@ def as_yaml(value: object) -> str:
     return yaml.dump(value, Dumper=_Dumper, allow_unicode=True, sort_keys=False)
 
 
-def _note_lines(node: yaml.Node, place: Place) -> Iterator[None]:
-    """Fill ``place.lines`` and ``place.anchored`` and refuse repeated keys, yielding once per value."""
+def _note_lines(node: yaml.Node, location: Location) -> Iterator[None]:
+    """Fill ``location.lines`` and ``location.anchored`` and refuse repeated keys, yielding once per value."""
     yield
     if isinstance(node, yaml.SequenceNode):
         for index, item in enumerate(node.value):
-            yield from _note_lines(item, place / index)
+            yield from _note_lines(item, location / index)
     elif isinstance(node, yaml.MappingNode):
         seen = set()
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
-                raise place.error("a key must be a plain name; put it in quotes.")
-            entry = place / key.value
+                raise location.error("a key must be a plain name; put it in quotes.")
+            entry = location / key.value
             entry.lines[entry.keys] = key.start_mark.line + 1
             # An arm may be called "true" or "0.50".
             way = [name.casefold() for name in entry.keys]
