@@ -177,6 +177,7 @@ class BaseDQN(TrainingLoop):
     def _prepare_training(self) -> ReplayBuffer:
         """Bring the learning rate and the buffer up to date with the model, and return the buffer."""
         self._update_learning_rate(self.policy.optimizer)
+        self._current_augment()  # refuses one that was set since, if it does not suit
         buffer = self.replay_buffer
         assert buffer is not None, "The replay buffer is not defined"
         if hasattr(buffer, "n_steps") and isinstance(buffer, replay.DISCOUNTING):  # the first is far quicker

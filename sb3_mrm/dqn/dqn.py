@@ -90,18 +90,20 @@ class DQN(BaseDQN):
         buffer = self._prepare_training()
         if shortcut := self._shortcut(fast.TransitionTraining.of, self):
             return self._log_training(gradient_steps, shortcut.train(buffer, gradient_steps, batch_size))
+        self.policy.set_training_mode(True)
         total_loss = 0.0
         for _ in range(gradient_steps):
             batch = self._augmented(replay.sample(buffer, batch_size, self._vec_normalize_env, self.gamma))
 
-            self.policy.set_training_mode(False)
             with th.no_grad():
-                target_q = self.q_net_target(batch.next_observations)
-                online_q = self.q_net(batch.next_observations) if self.double_q else None
+                target_q, online_q = self.q_net_target(batch.next_observations), None
+                if self.double_q:
+                    self.q_net.set_training_mode(False)  # dropout and batch statistics must not choose
+                    online_q = self.q_net(batch.next_observations)
+                    self.q_net.set_training_mode(True)
                 next_values = greedy_values(target_q, online_q)
                 targets = td_targets(batch.rewards, batch.dones, batch.discounts, next_values)
 
-            self.policy.set_training_mode(True)
             values = self.q_net(batch.observations).gather(1, batch.actions)
             unclipping = getattr(buffer, "unclipping", None)
             loss = td_loss(find_loss(self.loss), values, targets, batch.weights, unclipping)

@@ -66,11 +66,20 @@ class QMixDQN(DQN):
         deterministic: bool = False,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """Return actions and the state. ``deterministic`` means equal shares and no exploration."""
-        self.policy.explore = self._mixed_actions
+        has_explored = False
+
+        def explore(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+            nonlocal has_explored
+            has_explored = True
+            return self._mixed_actions(first, second)
+
+        self.policy.explore = explore
         try:
-            return self.policy.predict(observation, state, episode_start, deterministic)
+            actions, state = self.policy.predict(observation, state, episode_start, deterministic)
         finally:
             self.policy.explore = None
+        # A user's policy may choose without the mix, and is then epsilon-greedy, as under DQN.
+        return (actions if deterministic or has_explored else self._explore(actions)), state
 
     def _mixed_actions(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """Choose each env's action from the two networks' Q-values."""
@@ -127,6 +136,10 @@ class QMixDQN(DQN):
 
     def _policy_to_build(self) -> type[DQNPolicy]:
         return with_second_network(super()._policy_to_build())
+
+    def _create_aliases(self) -> None:
+        super()._create_aliases()
+        self.q_net_second = self.policy.q_net_second
 
     def _setup_model(self) -> None:
         super()._setup_model()

@@ -1,6 +1,7 @@
 """What users do to SB3's DQN, and so may do to ours."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -130,6 +131,52 @@ def test_a_decorated_method_of_a_policy_chooses_the_actions(algorithm):
     model = algorithm(AlwaysTwo, Counter(), buffer_size=20, seed=1, **greedy)
     model.q_net.q_net[-1].bias.data[0] = 1e6
     assert (model.learn(20).replay_buffer.actions == 2).all()
+
+
+@pytest.mark.parametrize("algorithm", [DQN, QMixDQN])
+def test_a_policy_that_chooses_by_itself_is_explored(algorithm):
+    class AlwaysTwo(MlpPolicy):
+        def _predict(self, obs, deterministic=True):
+            return th.full((len(obs),), 2)
+
+    settings = {"exploration_initial_eps": 0.5, "exploration_final_eps": 0.5, "learning_starts": 0}
+    model = algorithm(AlwaysTwo, Counter(), buffer_size=300, gradient_steps=0, seed=1, **settings).learn(300)
+    assert (model.replay_buffer.actions == 2).mean() == pytest.approx(2 / 3, abs=0.1)
+
+
+@BOTH_PATHS
+def test_a_policy_switches_its_networks_modes_as_under_sb3(fast):
+    class NoisyTarget(MlpPolicy):
+        def set_training_mode(self, mode):
+            super().set_training_mode(mode)
+            self.q_net_target.set_training_mode(mode)
+
+    settings = {
+        "learning_starts": 8,
+        "buffer_size": 50,
+        "gradient_steps": 2,
+        "learning_rate": 1e-2,
+        "seed": 0,
+    }
+    stock, ours = (
+        algorithm(NoisyTarget, Counter(), policy_kwargs={"activation_fn": nn.RReLU}, **settings).learn(20)
+        for algorithm in (sb3.DQN, partial(DQN, fast=fast))
+    )
+    assert_same_weights(ours.policy, stock.policy, **CLOSE)
+
+
+def test_qmix_copies_into_a_replaced_policy():
+    model = build(QMixDQN, weight_copy="full", copy_interval=1, gradient_steps=0)
+    model.policy = build(QMixDQN, seed=1).policy
+    model._create_aliases()
+    model.q_net.q_net[0].bias.data += 1
+    assert_same_weights(model.learn(4).policy.q_net_second, model.policy.q_net)
+
+
+def test_a_recurrent_model_refuses_an_augment_that_a_callback_sets():
+    model = build(RecurrentDDQN)
+    with pytest.raises(ValueError, match="cannot augment"):
+        model.learn(32, Watch(lambda _: setattr(model, "augment", lambda *rows: rows)))
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

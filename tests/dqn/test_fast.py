@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from sb3_mrm import DQN, PartitionedReplayBuffer, PrioritizedReplayBuffer, QMixDQN, RecurrentDDQN
 from sb3_mrm.dqn import fast
+from sb3_mrm.dqn.fast import guard
 from sb3_mrm.dqn.fast.cuda_graphs import CudaGraphs
 from sb3_mrm.dqn.fast.networks import QFunction
 from sb3_mrm.dqn.fast.training import _stock_draw
@@ -97,6 +98,19 @@ def test_fast_and_plain_runs_are_equal(algorithm, n_envs, kwargs):
     assert shortcuts_of(model) == (True, True) and model._shortcut(_stock_draw, model.replay_buffer)
 
 
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_the_default_buffer_unclips_alike(algorithm):
+    def make(is_fast):
+        settings = BUSY | {"learning_rate": 1e-3, "learning_starts": 11, "n_steps": 3, "loss": "huber"}
+        settings["replay_buffer_class"] = PartitionedReplayBuffer
+        model = build(algorithm, make_vec_env("CartPole-v1", 3), fast=is_fast, **settings)
+        list(model.q_net.parameters())[-1].data -= 5  # errors that the loss clips
+        return model
+
+    model = assert_same_runs(make)
+    assert shortcuts_of(model) == (True, True) and model.replay_buffer.unclipping == 1
+
+
 def test_dropout_and_batch_norm_are_switched_alike():
     policy_kwargs = {"features_extractor_class": AwkwardExtractor, "optimizer_class": th.optim.SGD}
     assert_same_runs(lambda on: build(DQN, fast=on, double_q=True, policy_kwargs=policy_kwargs, **BUSY))
@@ -122,7 +136,32 @@ def add_a_tripled_reward(buffer):
     buffer.add = lambda obs, next_obs, action, reward, *rest: add(obs, next_obs, action, 3 * reward, *rest)
 
 
+def share_a_layer_with_the_target(model):
+    model.q_net_target.q_net[4], model.target_update_interval = model.q_net.q_net[4], 10**6
+
+
+def optimize_the_last_layer(model):
+    model.policy.optimizer, model.max_grad_norm = th.optim.SGD(model.q_net.q_net[4].parameters(), 0.1), 1
+
+
+def add_a_head_with_gradients(model):
+    model.policy.head, model.max_grad_norm = nn.Linear(4, 4), 1
+    model.policy.head(th.full((4,), 99.0)).sum().backward()
+
+
+def add_a_parameter(model):
+    for network, value in [(model.q_net, 1.0), (model.q_net_target, 0.0)]:
+        network.scale = nn.Parameter(th.tensor(value))
+
+
 CHANGES = {
+    "shared layer": share_a_layer_with_the_target,
+    "partial optimizer": optimize_the_last_layer,
+    "added head": add_a_head_with_gradients,
+    "added parameter": add_a_parameter,
+    "class": lambda m: setattr(m.q_net.q_net[1], "__class__", nn.Tanh),
+    "batch mean": lambda m: wrap(m.q_net_target, "forward", lambda values: 99 * (values - values.mean())),
+    "_obs_from_buf": lambda m: wrap(m.env, "_obs_from_buf", np.negative),
     "forward hook": lambda m: m.q_net.q_net[0].register_forward_hook(lambda _, __, output: -output),
     "forward pre-hook": lambda m: m.q_net_target.register_forward_pre_hook(lambda _, inputs: 9 * inputs[0]),
     "backward pre-hook": lambda m: m.q_net.q_net[2].register_full_backward_pre_hook(lambda _, g: (-g[0],)),
@@ -147,6 +186,7 @@ CHANGES = {
     "to_torch": lambda m: wrap(m.replay_buffer, "to_torch", th.zeros_like),
     "buffer": lambda m: setattr(m, "replay_buffer", copy.deepcopy(m.replay_buffer)),
     "settings": lambda m: vars(m).update(loss="mse", double_q=True, gamma=0.1, augment=reverse, tau=0.5),
+    "compiled policy": lambda m: setattr(m, "policy", th.compile(m.policy, backend="eager")),
     "fast": lambda m: setattr(m, "fast", False),
 }
 
@@ -194,9 +234,10 @@ def test_what_a_gpu_would_record_takes_only_tensors_and_equals_the_plain_path(kw
     assert kinds - {type(None)} == {th.Tensor}
 
 
-def test_a_patched_class_is_called(monkeypatch):
-    model, calls, sample = build(DQN).learn(20), [], ReplayBuffer.sample
-    monkeypatch.setattr(ReplayBuffer, "sample", lambda *args, **kw: calls.append(1) or sample(*args, **kw))
+@pytest.mark.parametrize("owner", [ReplayBuffer, BaseBuffer])
+def test_a_patched_class_is_called(owner, monkeypatch):
+    model, calls, sample = build(DQN).learn(20), [], owner.sample
+    monkeypatch.setattr(owner, "sample", lambda *args, **kw: calls.append(1) or sample(*args, **kw))
     model.train(3, 8)
     assert len(calls) == 3
 
@@ -209,6 +250,11 @@ def test_the_plain_path_takes_over_when_a_private_name_has_gone(owner, name, mon
     monkeypatch.delattr(owner, name)
     model = assert_same_runs(lambda is_fast: build(DQN, fast=is_fast, **BUSY))
     assert shortcuts_of(model) == (True, False)
+
+
+def test_the_plain_path_takes_over_when_hooks_are_no_longer_numbered(monkeypatch):
+    monkeypatch.setattr(guard, "RemovableHandle", object)
+    assert shortcuts_of(build(DQN).learn(20)) == (False, False)
 
 
 def test_no_shortcut_keeps_a_dropped_buffer_alive():

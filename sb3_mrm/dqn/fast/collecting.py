@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from sb3_mrm.dqn import DQN
 
 _IMMUTABLE = (type(None), bool, int, float, str, np.number, np.bool_)
+_STEPPING_METHODS = ("step", "step_async", "step_wait", "_save_obs", "_obs_from_buf")
 
 
 class Collecting:
@@ -29,7 +30,7 @@ class Collecting:
     def __init__(self, guard: Guard, model: "DQN", env: VecEnv, buffer: ReplayBuffer) -> None:
         self._model: Any = model
         self._networks = [QFunction(guard, getattr(model, name)) for name in model._acting_networks]
-        is_bare = type(env) is DummyVecEnv and guard.is_stock(env, "step", "step_async", "step_wait")
+        is_bare = type(env) is DummyVecEnv and guard.is_stock(env, *_STEPPING_METHODS)
         self.step = partial(_step_in_process, env) if is_bare else lambda actions: env.step(actions)  # type: ignore[arg-type]
         # SB3's deep copy is needless if `add` changes no argument. RecurrentDDQN has more to store.
         add = type(buffer).add if self._networks and guard.is_stock(buffer, "add") else None

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Sized
 from inspect import unwrap
 from itertools import product
-from operator import is_
+from operator import getitem, is_
 from typing import Any, TypeVar
 
+import torch as th
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
@@ -25,9 +26,9 @@ class Guard:
     def __init__(self) -> None:
         # Parallel lists, so that `holds` loops in C.
         self._owners, self._names, self._attributes = list[object](), list[str](), list[object]()
-        self._dicts, self._keys, self._items = list[dict](), list[str](), list[object]()
-        self._containers, self._lengths = list[Sized](), list[int]()
-        self._asked = set[tuple[int, str]]()
+        self._containers, self._keys, self._items = list[Any](), list[object](), list[object]()
+        self._sized, self._lengths = list[Sized](), list[int]()
+        self._tables, self._copies = list[dict](), list[dict]()
         self._hook_tables, self._hooks_ever_added = list[tuple[object, str]](), -1
 
     def holds(self) -> bool:
@@ -36,60 +37,61 @@ class Guard:
                 return False
             self._hooks_ever_added = RemovableHandle.next_id
         return (
-            all(map(is_, map(getattr, self._owners, self._names), self._attributes))
-            and all(map(is_, map(dict.get, self._dicts, self._keys), self._items))
-            and list(map(len, self._containers)) == self._lengths
+            list(map(getattr, self._owners, self._names)) == self._attributes
+            and self._tables == self._copies
+            and list(map(len, self._sized)) == self._lengths
+            and all(map(is_, map(getitem, self._containers, self._keys), self._items))
         )
 
     def attribute(self, owner: object, name: str) -> Any:
-        value = getattr(owner, name)
-        if (id(owner), name) not in self._asked:
-            self._asked.add((id(owner), name))
-            self._owners.append(owner)
-            self._names.append(name)
-            self._attributes.append(value)
-        return value
+        """Return an attribute that ``==`` can compare, as it cannot a tensor."""
+        self._attributes.append(getattr(owner, name))
+        self._owners.append(owner)
+        self._names.append(name)
+        return self._attributes[-1]
 
-    def item(self, mapping: dict, key: str) -> Any:
-        self._dicts.append(mapping)
+    def item(self, container: Any, key: object) -> Any:
+        self._items.append(container[key])
+        self._containers.append(container)
         self._keys.append(key)
-        self._items.append(mapping.get(key))
         return self._items[-1]
 
-    def length(self, container: Sized) -> int:
+    def members(self, container: list | dict) -> list[Any]:
+        """Return all the values in a list or a dict."""
+        if isinstance(container, dict) and not any(map(th.is_tensor, container.values())):
+            self._tables.append(container)  # comparing it with a copy is far quicker
+            self._copies.append(dict(container))
+            return list(container.values())
+        self._sized.append(container)
         self._lengths.append(len(container))
-        self._containers.append(container)
-        return self._lengths[-1]
+        keys = container if isinstance(container, dict) else range(len(container))
+        return [self.item(container, key) for key in keys]
 
-    def is_stock(self, instance: object, *methods: str) -> bool:
+    def is_stock(self, instance: object, *names: str) -> bool:
         """Tell whether no user has overridden, patched or replaced these methods."""
-        return all(
-            self.item(vars(instance), name) is None and _is_library_code(self.attribute(type(instance), name))
-            for name in methods
-        )
+        methods = [self.attribute(instance, name) for name in names]
+        return vars(instance).keys().isdisjoint(names) and all(map(is_library_code, methods))
 
     def has_no_hooks(self, owners: Iterable[object], *names: str) -> bool:
         """Tell whether these tables of hooks are empty in every owner."""
+        self._hooks_ever_added = RemovableHandle.next_id
         tables = list(product(owners, names))
         for owner, name in tables:
             if hooks := getattr(owner, name):
-                return not self.length(hooks)
+                return not self.members(hooks)
         self._hook_tables += tables
         return True
 
     def is_unhooked(self, network: nn.Module) -> bool:
         """Tell whether no hook sees the network's passes. Its layers and parameters become facts too."""
         for module in network.modules():
-            for members in (module._modules, module._parameters):
-                for name in members:
-                    self.item(members, name)
-            if isinstance(module, nn.Sequential):
-                self.length(module._modules)
+            self.members(module._modules)
+            self.members(module._parameters)
         has_no_global_hooks = self.has_no_hooks([nn.modules.module], *_GLOBAL_HOOKS)
         return has_no_global_hooks and self.has_no_hooks(network.modules(), *_MODULE_HOOKS)
 
 
-def _is_library_code(function: Callable) -> bool:
+def is_library_code(function: Callable) -> bool:
     # A user's wrapper may copy a library's `__module__`, and a library's decorator may wrap a user's code.
     homes = (getattr(each, "__globals__", {}).get("__name__", "") for each in (function, unwrap(function)))
     return all(home.startswith(_LIBRARIES) for home in homes)
@@ -112,7 +114,7 @@ class FastPath:
         guard = Guard()
         try:
             shortcut = build(guard, *subjects)
-        except AttributeError:  # a private name has gone from PyTorch
+        except (AttributeError, KeyError):  # a private name has gone, or a user's object is a wrapper
             shortcut = None
         self._built[build] = subjects, guard, shortcut
         return shortcut

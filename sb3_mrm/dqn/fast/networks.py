@@ -106,20 +106,25 @@ def _in_pairs(parameters: list[th.Tensor]) -> list[tuple[th.Tensor, th.Tensor]]:
     return list(zip(parameters[::2], parameters[1::2], strict=False))
 
 
+def runs_stock_code(guard: Guard, network: QNetwork) -> bool:
+    """Tell whether a pass through the network calls none of a user's code."""
+    has_stock_layers = all(guard.is_stock(module, "forward") for module in network.modules())
+    return has_stock_layers and guard.is_stock(network, "extract_features")
+
+
 def _is_perceptron(guard: Guard, network: QNetwork) -> bool:
-    if type(network) is not QNetwork or not guard.is_stock(network, "extract_features"):
+    if type(network) is not QNetwork:
         return False
     space = network.observation_space
     parts: list[spaces.Space] = [space]
     extractor: list[type] = [FlattenExtractor]
     if isinstance(space, spaces.Dict):
         parts, extractor = list(space.values()), [CombinedExtractor, nn.ModuleDict]
-    modules = list(network.modules())
     stock: list[type] = [QNetwork, *extractor, *[nn.Flatten] * len(parts), nn.Sequential]
     stock += [nn.Linear, nn.ReLU] * len(network.net_arch) + [nn.Linear]
     return (
         all(isinstance(part, spaces.Box) and not is_image_space(part) for part in parts)
-        and [type(module) for module in modules] == stock
+        and [type(module) for module in network.modules()] == stock
         and len(network.q_net) == len(list(network.parameters())) - 1 == 2 * len(network.net_arch) + 1
-        and all(guard.is_stock(module, "forward") for module in modules)
+        and runs_stock_code(guard, network)
     )

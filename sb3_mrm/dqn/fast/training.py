@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_mrm.buffers import PartitionedReplayBuffer
 from sb3_mrm.dqn import replay
-from sb3_mrm.dqn.fast.guard import Guard
-from sb3_mrm.dqn.fast.networks import QFunction
+from sb3_mrm.dqn.fast.guard import Guard, is_library_code
+from sb3_mrm.dqn.fast.networks import QFunction, runs_stock_code
 from sb3_mrm.dqn.fast.update import LossFunction, Updater, steps_only_the_network
 from sb3_mrm.dqn.losses import check_loss, find_loss, greedy_values, huber, mse, td_loss, td_targets
 from sb3_mrm.dqn.replay import Minibatch
@@ -44,8 +44,12 @@ class Training(ABC):
         self._model = model
         self._online, self._target = QFunction(guard, model.q_net), QFunction(guard, model.q_net_target)
         self._updater = Updater(guard, model, self._online, loss_function)
-        is_flat = type(model.q_net_target.features_extractor) is FlattenExtractor
-        self._may_draw_ahead = self._updater.is_fused and (is_flat or self._target.is_perceptron)
+        # Targets are computed ahead only where no step moves them, and no row affects another.
+        target = model.q_net_target
+        is_flat = type(target.features_extractor) is FlattenExtractor
+        is_row_wise = self._target.is_perceptron or (is_flat and runs_stock_code(guard, target))
+        is_apart = set(self._online.parameters).isdisjoint(self._target.parameters)
+        self._may_draw_ahead = self._updater.is_fused and is_row_wise and is_apart
 
     @classmethod
     def of(cls, guard: Guard, model: "DQN") -> "Training | None":
@@ -167,6 +171,8 @@ def copy_to_target(guard: Guard, model: "DQN") -> Callable[[float], object] | No
 def _stock_draw(guard: Guard, buffer: ReplayBuffer) -> Callable[..., Minibatch] | None:
     """The quickest equal of ``replay.sample``, for a buffer that samples as its stock class does."""
     if not guard.is_stock(buffer, "sample", "_get_samples", "to_torch"):
+        return None
+    if not is_library_code(guard.attribute(BaseBuffer, "sample")):  # SB3's buffers call it through super()
         return None
     if isinstance(buffer, PartitionedReplayBuffer):
         return _draw_from_ours if guard.is_stock(buffer, "draw", "draw_sequences") else None

@@ -37,17 +37,20 @@ _OPTIMIZERS = import_module("torch.optim.optimizer")  # torch.optim hides it
 
 def steps_only_the_network(guard: Guard, model: "DQN") -> bool:
     """Tell whether a gradient step concerns the Q-network's parameters alone, and no hook sees it."""
-    policy = guard.attribute(model, "policy")
-    optimizer, parameters = guard.attribute(policy, "optimizer"), list(model.q_net.parameters())
     _PRIVATE_NAMES(th)  # an AttributeError means the plain path
-    guard.length(groups := guard.attribute(optimizer, "param_groups"))
-    lists = [guard.item(group, "params") for group in groups]
+    policy = guard.attribute(model, "policy")
+    networks = {guard.attribute(model, name) for name in ("q_net", "q_net_target", *model._acting_networks)}
+    optimizer, parameters = guard.attribute(policy, "optimizer"), list(model.q_net.parameters())
+    groups = guard.members(guard.item(vars(optimizer), "param_groups"))
+    optimized = [each for group in groups for each in guard.members(guard.item(group, "params"))]
     return (
-        guard.has_no_hooks([optimizer], "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+        # The plain path clears the gradients of the optimiser's parameters, and clips all the policy's.
+        sorted(map(id, optimized)) == sorted(map(id, parameters))
+        and set(guard.members(policy._modules)) == networks
+        and not guard.members(policy._parameters)
+        and guard.has_no_hooks([optimizer], "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
         and guard.has_no_hooks([_OPTIMIZERS], "_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
         and guard.has_no_hooks(parameters, "_backward_hooks", "_post_accumulate_grad_hooks")
-        and sum(map(guard.length, lists)) <= len(parameters)
-        and {parameter for each in lists for parameter in each} <= set(parameters)
         and guard.is_stock(optimizer, "zero_grad")
     )
 
