@@ -12,6 +12,7 @@ from typing_extensions import NamedTuple  # Unlike typing's in Python 3.10, it c
 from sb3_mrm.buffers.engine import Engine
 from sb3_mrm.buffers.records import BURNED_IN, TERMINATED, TRUNCATED, n_step_returns, unpack
 from sb3_mrm.buffers.sampling.sampler import Choice
+from sb3_mrm.buffers.storage.pool import Arrays
 
 Array = TypeVar("Array", th.Tensor, np.ndarray)
 Convert = Callable[[np.ndarray], Any]
@@ -95,7 +96,9 @@ def gather(
         steps = np.arange(layout.stride)[:, None]
         by_step = returns.reshape(3, layout.stride, rows)
         return SequenceBatch(
-            _apply(lambda part: convert(part.reshape(layout.id_count, rows, *part.shape[1:])), observations),
+            map_observations(
+                lambda part: convert(part.reshape(layout.id_count, rows, *part.shape[1:])), observations
+            ),
             convert(actions.reshape(layout.action_count, rows, actions.shape[1])),
             convert(work.rewards.copy()),
             convert(records.view(engine.record_dtype)["states"][work.slots, 0]),
@@ -109,7 +112,7 @@ def gather(
             handles,
             partitions,
         )
-    if engine.pool.is_dict:
+    if isinstance(observations, dict):
         first = {key: convert(part[:rows]) for key, part in observations.items()}
         last = {key: convert(part[rows:]) for key, part in observations.items()}
     else:
@@ -120,7 +123,7 @@ def gather(
     return tuple.__new__(Batch, fields)  # Twice as quick as Batch(*fields).
 
 
-def _apply(function: Convert, observations: Any) -> Any:
+def map_observations(function: Convert, observations: Arrays) -> Arrays:
     if isinstance(observations, dict):
         return {key: function(part) for key, part in observations.items()}
     return function(observations)

@@ -93,10 +93,10 @@ class Engine:
             else:
                 self.queues.make_room()
 
-    def add_all(self, n_envs: int, steps: Callable[[], Iterable[StepArguments]], rehearsal: "Engine") -> None:
+    def add_all(self, n_envs: int, steps: Callable[[], Iterable[StepArguments]], dry_run: "Engine") -> None:
         """Add another stream of steps, whole or not at all.
 
-        ``rehearsal`` is a tiny engine with the same settings. The rule runs there, so that a failure
+        ``dry_run`` is a tiny engine with the same settings. The rule runs there, so that a failure
         midway stores nothing here.
         """
         labeller, answers = self.labeller.with_state(self.labeller.state()), deque[int]()
@@ -108,7 +108,7 @@ class Engine:
         def repeat(arrivals: Arrivals, positions: np.ndarray) -> None:
             positions[: arrivals.count] = [answers.popleft() for _ in range(arrivals.count)]
 
-        rehearsal._add_stream(n_envs, steps(), ask)
+        dry_run._add_stream(n_envs, steps(), ask)
         self._add_stream(n_envs, steps(), repeat)
         self.labeller = labeller
 

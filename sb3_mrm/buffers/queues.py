@@ -42,10 +42,10 @@ _FIRST_SLOTS = 1 << 14
 class QueueArrays(NamedTuple):
     rings: np.ndarray
     records: np.ndarray
-    # By place in the ring. The sums are of priority ** alpha times recency. The peaks are of
+    # By place in the ring. The sums are of priority ** alpha times recency. The maxima are of
     # priority ** alpha where an error was measured, so new rows cannot inherit from each other.
     forest: Forest
-    new_leaf: np.ndarray  # One value: a new row's priority ** alpha, or 0 for its partition's peak.
+    new_leaf: np.ndarray  # One value: a new row's priority ** alpha, or 0 for its partition's largest.
     quotas: np.ndarray
     recent_labels: np.ndarray  # A ring, as long as the memory of a uniform buffer of this size.
     totals: np.ndarray  # Steps ADDED, records ARRIVED, steps STORED.
@@ -71,7 +71,7 @@ class Queues:
         self.arrays = QueueArrays(
             rings,
             np.zeros((0, layout.words), np.int32),
-            sum_tree.plant(np.zeros(0, np.int64))[0],
+            sum_tree.allocate(np.zeros(0, np.int64))[0],
             np.zeros(1),
             np.array(quotas),
             np.zeros(max(capacity // layout.stride, 1), np.uint16),
@@ -86,27 +86,37 @@ class Queues:
     def places(self, partition: int) -> np.ndarray:
         """Where a partition's records lie in its ring, oldest first."""
         ring = self.arrays.rings[partition]
-        return np.concatenate(_stretches(np.arange(ring["room"]), ring))
+        return np.concatenate(_filled_slices(np.arange(ring["room"]), ring))
 
     def leaves(self, partition: int) -> np.ndarray:
         """A partition's priorities raised to alpha, oldest first."""
         if not self.arrays.has_trees:
             return np.ones(self.arrays.rings[partition]["count"])
+        return self._leaves(partition)[0] / self._recencies(partition)
+
+    def forget_priorities(self) -> None:
+        """Give every row the priority of a new one."""
+        partitions = range(len(self.arrays.rings))
+        leaves = (np.outer([self.arrays.new_leaf[0], 0], self._recencies(each)) for each in partitions)
+        self._lay_out(self.arrays.rings.copy(), map(self._records, partitions), leaves)
+
+    def _recencies(self, partition: int) -> np.ndarray:
         now = self.arrays.totals[ADDED]
-        births = now - ((now - self._records(partition)[:, BIRTH]) & 0xFFFFFFFF)
-        return self._leaves(partition)[0] / births**self.arrays.recency
+        return (now - ((now - self._records(partition)[:, BIRTH]) & 0xFFFFFFFF)) ** self.arrays.recency
 
     def _leaves(self, partition: int) -> np.ndarray:
-        """A row of a partition's leaves in the sums, and one of those in the peaks."""
+        """A row of a partition's leaves in the sums, and one of those in the maxima."""
         ring = self.arrays.rings[partition]
         start = ring["root"] + ring["first_leaf"]
-        return np.stack([np.concatenate(_stretches(tree[start:], ring)) for tree in self.arrays.forest[:2]])
+        return np.stack(
+            [np.concatenate(_filled_slices(tree[start:], ring)) for tree in self.arrays.forest[:2]]
+        )
 
     def _records(self, partition: int) -> np.ndarray:
         ring = self.arrays.rings[partition]
-        return np.concatenate(_stretches(self.arrays.records[ring["start"] :], ring))
+        return np.concatenate(_filled_slices(self.arrays.records[ring["start"] :], ring))
 
-    def stats(self) -> list[dict[str, Any]]:
+    def stats(self) -> list[dict[str, float]]:
         columns = self.arrays.rings[["steps", "capacity", "arrivals", "sampled", "count", "births"]].tolist()
         all_sampled, now = int(self.arrays.rings["sampled"].sum()), self.arrays.totals.item(ADDED)
         return [
@@ -148,7 +158,7 @@ class Queues:
         for ring, rows in zip(rings, records, strict=True):
             _fill_ring(table[ring["start"] :], ring, rows)
         if self.arrays.has_trees:
-            forest, roots, first_leaves = sum_tree.plant(rooms)
+            forest, roots, first_leaves = sum_tree.allocate(rooms)
             rings["root"], rings["first_leaf"] = roots, first_leaves
             for ring, values in zip(rings, leaves, strict=True):
                 for tree, row in zip(forest[:2], values, strict=True):
@@ -193,14 +203,14 @@ class Queues:
         return np.concatenate([rows[:, IDS : IDS + layout.id_count] for rows in records]).ravel()
 
 
-def _stretches(slots: np.ndarray, ring: Any) -> tuple[np.ndarray, np.ndarray]:
+def _filled_slices(slots: np.ndarray, ring: np.void) -> tuple[np.ndarray, np.ndarray]:
     """A ring's filled slots before and after it wraps. ``slots`` begins at the ring's start."""
     before_wrap = slots[ring["front"] : ring["room"]][: ring["count"]]
     return before_wrap, slots[: ring["count"] - len(before_wrap)]
 
 
-def _fill_ring(slots: np.ndarray, ring: Any, values: np.ndarray) -> None:
-    before_wrap, after_wrap = _stretches(slots, ring)
+def _fill_ring(slots: np.ndarray, ring: np.void, values: np.ndarray) -> None:
+    before_wrap, after_wrap = _filled_slices(slots, ring)
     before_wrap[...], after_wrap[...] = np.split(values, [len(before_wrap)])
 
 
@@ -305,7 +315,7 @@ def push(queues: QueueArrays, layout: Layout, pool: PoolArrays, record: np.ndarr
     copy_bytes(queues.records[ring.start + place].ctypes.data, record.ctypes.data, record.nbytes)
     recency = recency_of(queues, ring.start + place)
     if queues.has_trees:
-        leaf = queues.new_leaf[0] or queues.forest.peaks[ring.root] or 1.0
+        leaf = queues.new_leaf[0] or queues.forest.maxima[ring.root] or 1.0
         set_leaf(queues.forest, ring.root, ring.first_leaf, place, leaf * recency)
     ring.recency += recency
     ring.count += 1

@@ -1,6 +1,7 @@
 """The two public buffers: SB3's interface to the engine."""
 
 import copy
+import warnings
 from collections import Counter
 from collections.abc import Iterable
 from functools import partial
@@ -13,6 +14,7 @@ import torch as th
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.utils import get_device
@@ -24,9 +26,9 @@ from sb3_mrm.buffers.engine import Engine
 from sb3_mrm.buffers.records import make_workspace
 from sb3_mrm.buffers.sampling.sampler import Choice, whole_partition
 from sb3_mrm.buffers.sampling.schemes import PriorityFunction
-from sb3_mrm.buffers.sb3.adapter import StockAdapter
+from sb3_mrm.buffers.sb3.adapter import CANNOT_WEIGH, TrackedBatch
 from sb3_mrm.buffers.sb3.arrays import SB3Arrays
-from sb3_mrm.buffers.sb3.fit import follow_model, training_model
+from sb3_mrm.buffers.sb3.fit import follow_model
 from sb3_mrm.buffers.sb3.rows import steps_of
 from sb3_mrm.buffers.settings import MAX_BUFFER_SIZE, MAX_ENVS, Settings
 from sb3_mrm.buffers.steps import Infos, Observations
@@ -43,6 +45,12 @@ _SB3_ARGUMENTS = (
     *("optimize_memory_usage", "handle_timeout_termination"),
 )
 _HOLDS_SEQUENCES = "This buffer holds sequences. Use draw_sequences(), or RecurrentDDQN."
+_PICKS_OTHER_ROWS = (
+    "This _get_samples() picks rows or envs itself, or gives no discounts, which would undo the quotas, "
+    "priorities or n-step returns. Start from super()._get_samples(batch_inds, env), or give the buffer "
+    "rule='uniform' and no other setting."
+)
+_MOST_BATCHES_UNWEIGHTED = 4
 _CPU = th.device("cpu")
 
 
@@ -132,10 +140,12 @@ class PartitionedReplayBuffer(SB3Arrays):
         self._partitions = resolve_partitions(rule, quotas, capacities, observation_space, action_space)
         self._scheme = self._settings.scheme_for(self._partitions)
         self._engine = self._new_engine(self.buffer_size * self.n_envs)
-        self._engine.sampler.seed_from_numpy()
-        self._adapter = StockAdapter()
+        # SB3 gives a buffer no seed, but seeds NumPy's global generator just before building it.
+        self._engine.sampler.arrays.random_state[0] = np.random.randint(2**64, dtype=np.uint64)
+        self._weighing_model_id = 0  # Of the last model whose loss took the weights.
+        self._batches_unweighted = 0
         self._engine_lock = RLock()
-        self._on_offer: tuple[np.ndarray, VecNormalize | None, Samples] | None = None
+        self._for_override: tuple[np.ndarray, VecNormalize | None, Samples] | None = None
         self._copies = Counter[int]()  # By the state of the random stream.
         self._own_attributes = vars(self).keys() - subclass_attributes | {"_own_attributes"}
 
@@ -195,7 +205,8 @@ class PartitionedReplayBuffer(SB3Arrays):
         """Anneal beta by the share of training that is done. An explicit ``beta_steps`` comes first."""
         fraction_done = real_number("fraction_done", fraction_done, 0)
         if self._settings.beta_steps is None:
-            self._engine.sampler.anneal_from(fraction_done / self._scheme.beta_end, self._engine.added)
+            progress = self._engine.sampler.arrays.progress
+            progress[0], progress[1] = fraction_done / self._scheme.beta_end, self._engine.added
 
     def set_quotas(self, quotas: Shares) -> None:
         """Change the mix from the next batch on."""
@@ -253,57 +264,63 @@ class PartitionedReplayBuffer(SB3Arrays):
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Samples:  # type: ignore[override]
         """SB3's interface. Weights and priorities reach a stock algorithm's loss through the rewards."""
-        model = training_model()
+        model = caller(OffPolicyAlgorithm, "train")
         if model is not None and model.replay_buffer is self:
             follow_model(self, model)
+        # An algorithm that leaves PyTorch, as SBX does, drops the tracked rewards without a trace.
+        if model is not None and id(model) != self._weighing_model_id and self.weighted:
+            self._batches_unweighted += 1
+            if self._batches_unweighted > _MOST_BATCHES_UNWEIGHTED:
+                self._batches_unweighted = 0
+                self._do_without_weights(CANNOT_WEIGH)
         if getattr(self._get_samples, "__func__", None) is not _OWN_GET_SAMPLES:
-            return self._sample_through_override(batch_size, env, model is not None)
+            return self._sample_through_override(batch_size, env, id(model))
         batch = self.draw(batch_size, env)
-        rewards = self._tracked_rewards(batch, model is not None) if self.weighted else batch.rewards
+        rewards = (
+            TrackedBatch(self, batch, id(model)).track(batch.rewards) if self.weighted else batch.rewards
+        )
         return self._as_samples(batch, rewards)
 
-    def _needs_weights(self) -> bool:
-        """Until errors come in, the weights of priorities that nobody asked for are all 1."""
-        given = self._settings
-        return bool(given.scheme or given.alpha or given.bias_correction or self._engine.priorities.reports)
-
-    def _tracked_rewards(self, batch: Batch[th.Tensor], in_train: bool) -> th.Tensor:
-        update = self.update_priorities if self._scheme.alpha else None
-        return self._adapter.track(batch, update, self.unclipping, self._needs_weights(), in_train)
+    def _do_without_weights(self, refusal: str) -> None:
+        """Refuse to drop weights that were asked for. Priorities that came with the rule give way."""
+        if self._settings.scheme or self._settings.alpha or self._settings.bias_correction:
+            raise RuntimeError(refusal)
+        with self._engine_lock:
+            if self._engine.priorities.reports:  # Before that, every weight is 1.
+                self._engine.priorities.give_up(self._engine.queues)
+                warnings.warn(
+                    "A loss cannot take the buffer's weights, so it drops its priorities.", stacklevel=1
+                )
 
     def _as_samples(self, batch: Batch[th.Tensor], rewards: th.Tensor) -> Samples:
         samples: Any = DictReplayBufferSamples if self._engine.pool.is_dict else ReplayBufferSamples
         return samples(*batch[:4], rewards, batch.discounts)
 
-    def _sample_through_override(self, batch_size: int, env: VecNormalize | None, in_train: bool) -> Samples:
+    def _sample_through_override(self, batch_size: int, env: VecNormalize | None, model_id: int) -> Samples:
         """SB3's indices name no env, so the batch that was drawn waits for the override to ask for it."""
         with self._engine_lock:
             batch = self.draw(batch_size, env)
             rows = self._rows_of(self._engine.last_slots)
-            self._on_offer = rows.copy(), env, self._as_samples(batch, batch.rewards)
+            self._for_override = rows.copy(), env, self._as_samples(batch, batch.rewards)
             try:
                 samples = self._get_samples(rows, env=env)
             finally:
-                was_taken, self._on_offer = self._on_offer is None, None
+                was_taken, self._for_override = self._for_override is None, None
         is_as_drawn = was_taken or (self.n_envs == 1 and th.equal(samples.actions, batch.actions))
         has_quotas = len(self.labels) > 1 and not self._partitions.follows_stream
-        needs_its_rows = has_quotas or (self.weighted and self._needs_weights())
-        if (needs_its_rows and not is_as_drawn) or (self.n_steps > 1 and samples.discounts is None):
-            raise RuntimeError(
-                "This _get_samples() picks rows or envs itself, or gives no discounts, which would undo the "
-                "quotas, priorities or n-step returns. Start from super()._get_samples(batch_inds, env), or "
-                "give the buffer rule='uniform' and no other setting."
-            )
+        if (has_quotas and not is_as_drawn) or (self.n_steps > 1 and samples.discounts is None):
+            raise RuntimeError(_PICKS_OTHER_ROWS)
         if self.weighted and is_as_drawn:
-            batch = batch._replace(rewards=samples.rewards)
-            return samples._replace(rewards=self._tracked_rewards(batch, in_train))
+            return samples._replace(rewards=TrackedBatch(self, batch, model_id).track(samples.rewards))
+        if self.weighted:
+            self._do_without_weights(_PICKS_OTHER_ROWS)
         return samples
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Samples:  # type: ignore[override]
         with self._engine_lock:
-            if (offer := self._on_offer) and env is offer[1] and np.array_equal(batch_inds, offer[0]):
-                self._on_offer = None
-                return offer[2]
+            if (drawn := self._for_override) and env is drawn[1] and np.array_equal(batch_inds, drawn[0]):
+                self._for_override = None
+                return drawn[2]
             if self._settings.sequence_length is not None:
                 raise ValueError(_HOLDS_SEQUENCES)
             work = make_workspace(self._engine.layout, len(batch_inds))
@@ -334,6 +351,7 @@ class PartitionedReplayBuffer(SB3Arrays):
 
     def update_priorities(self, handles: ArrayLike | th.Tensor, td_errors: ArrayLike | th.Tensor) -> None:
         """Set the priorities of drawn rows. Rows evicted since are skipped, and with ``alpha=0`` all are."""
+        self._batches_unweighted = 0
         if self._scheme.alpha:
             handles, td_errors = to_array(handles), to_array(td_errors)
             with self._engine_lock:

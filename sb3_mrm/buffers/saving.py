@@ -35,7 +35,7 @@ def pack(state: dict[str, Any], owner: object, lock: RLock) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "checksum": _checksum(blocks),
         "blocks": blocks,
-        "end": _Hold(lock),
+        "end": _HeldLock(lock),
     }
 
 
@@ -79,7 +79,7 @@ def _checksum(blocks: Iterable[np.ndarray]) -> int:
     return reduce(lambda checksum, block: zlib.crc32(block.data, checksum), blocks, 0)
 
 
-class _Hold:
+class _HeldLock:
     """Keeps other threads out of a buffer until a pickler has come this far, or has failed."""
 
     def __init__(self, lock: RLock) -> None:

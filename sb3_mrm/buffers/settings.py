@@ -15,7 +15,6 @@ from sb3_mrm.buffers.storage.pool import ObservationPool
 from sb3_mrm.checks import real_number, whole_number
 from sb3_mrm.rules import Partitions
 
-DEFAULT_RUN_LENGTH = 100_000  # Beta anneals over it where nobody reports progress.
 SCHEME_NUMBERS = ("alpha", "beta", "priority_offset", "recency")
 _SMALLEST_OFFSET = 1e-30  # In the place of 0, with which a row might never be drawn again.
 
@@ -92,14 +91,7 @@ class Settings(NamedTuple):
             "n_envs times the steps in a window", n_envs * (layout.burn_in + layout.span), 1, MAX_OPEN_STEPS
         )
         scheme = self.scheme_for(partitions)
-        sampler = Sampler(
-            len(partitions.labels),
-            rate_limit=partitions.rate_limit,
-            bias_correction=self.bias_correction,
-            beta=scheme.beta,
-            beta_steps=float(self.beta_steps or DEFAULT_RUN_LENGTH * scheme.beta_end),
-            weight_limit=scheme.weight_limit,
-        )
+        sampler = Sampler(partitions, scheme, self.bias_correction, self.beta_steps)
         queues = Queues(layout, capacity, partitions, scheme.alpha > 0, scheme.recency)
         pool = ObservationPool(observation_space, expected_rows=capacity + 4 * n_envs)
         labeller = partitions.labeller.with_state(partitions.labeller.state())

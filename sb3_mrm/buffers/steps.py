@@ -51,7 +51,7 @@ class StepReader:
         action: ArrayLike,
         reward: ArrayLike,
         done: ArrayLike,
-        infos: Any,
+        infos: Infos,
         truncations: ArrayLike | None = None,
         extras: Mapping[str, ArrayLike] | None = None,
     ) -> None:

@@ -33,7 +33,7 @@ def sample(buffer: ReplayBuffer, batch_size: int, env: VecNormalize | None, gamm
     samples = buffer.sample(batch_size, env=env)
     rewards, weights, handles = samples.rewards, None, None
     if isinstance(buffer, PartitionedReplayBuffer) and buffer.weighted:
-        rewards, weights, handles = untrack(samples)
+        rewards, weights, handles = untrack(buffer, samples)
         handles = handles if buffer.prioritized else None
     discounts = getattr(samples, "discounts", None)
     rows = samples.observations, samples.actions.long(), samples.next_observations

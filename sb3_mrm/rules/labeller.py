@@ -19,7 +19,7 @@ Label = Hashable
 
 _JSON_SCALAR = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?|true|false|null")
 # Labels that by custom mean "nothing happened", and how many answers each counts as before it has any.
-_HEAD_STARTS: dict[Label, float] = {"other": math.inf, None: math.inf, False: 20}
+_PRIOR_COUNTS: dict[Label, float] = {"other": math.inf, None: math.inf, False: 20}
 
 
 class Transition(NamedTuple, Generic[ObsType, ActType]):
@@ -81,10 +81,10 @@ def plain_label(label: Label) -> Label:
     return json.loads(label) if isinstance(label, str) and _JSON_SCALAR.fullmatch(label) else label
 
 
-def _outline(value: Any) -> Any:
+def _array_types(value: Any) -> Any:
     """What a kernel relies on in a labeller's attribute: each array's shape and dtype."""
     if isinstance(value, list):
-        return list(map(_outline, value))
+        return list(map(_array_types, value))
     return isinstance(value, np.ndarray) and (value.shape, value.dtype)
 
 
@@ -101,7 +101,9 @@ class Labeller:
     def with_state(self, state: dict[str, Any]) -> "Labeller":
         """An independent labeller that has learned ``state``."""
         own = self.state()
-        if state.keys() != own.keys() or any(_outline(state[name]) != _outline(own[name]) for name in own):
+        if state.keys() != own.keys() or any(
+            _array_types(state[name]) != _array_types(own[name]) for name in own
+        ):
             raise ValueError("the rule's statistics do not fit the observations")
         labeller = copy.copy(self)
         vars(labeller).update(copy.deepcopy(state))
@@ -120,7 +122,7 @@ class FunctionLabeller(Labeller):
             centre, reach = (high + low) / 2, (high - low) / 2
             self._unscale = lambda actions: centre + reach * actions
         self._position_of = {label: position for position, label in enumerate(labels)}
-        self._head_starts = [_HEAD_STARTS.get(label, 0) for label in labels]
+        self._prior_counts = [_PRIOR_COUNTS.get(label, 0) for label in labels]
         self._env_view = EnvView()
         self.answers = np.zeros(len(labels), np.int64)  # How often the rule gave each label for a window.
 
@@ -145,7 +147,7 @@ class FunctionLabeller(Labeller):
         for row, answers in enumerate(all_answers):
             for position in answers:
                 self.answers[position] += 1
-            positions[row] = min(answers, key=lambda at: self.answers.item(at) + self._head_starts[at])
+            positions[row] = min(answers, key=lambda at: self.answers.item(at) + self._prior_counts[at])
 
     def _as_the_env_saw(self, t: Transition) -> Transition:
         if ORIGINAL_LAST_OBS in (t.info or ()):

@@ -64,7 +64,7 @@ def resolve_partitions(
     return Partitions(defaults.labeller, labels, quota_shares, capacity_shares, *options)
 
 
-def ordered_shares(name: str, shares: Any, labels: Sequence[Label]) -> tuple[float, ...]:
+def ordered_shares(name: str, shares: Shares | str, labels: Sequence[Label]) -> tuple[float, ...]:
     """A mapping by label or a list by position, as shares in the order of ``labels``."""
     by_label = _by_label(name, shares)
     if not isinstance(shares, Mapping):
@@ -100,7 +100,7 @@ def _by_label(name: str, shares: Any) -> dict[Label, float]:
     return dict(sorted(by_label.items())) if are_positions else by_label
 
 
-def _find_function(rule: Any) -> Rule:
+def _find_function(rule: Rule | str) -> Rule:
     if callable(rule):
         return rule
     if isinstance(rule, str) and rule.lower().startswith("info:") and (key := rule[5:].strip()):

@@ -20,7 +20,7 @@ from torch.nn import functional as F
 
 import sb3_mrm
 from sb3_mrm import PartitionedReplayBuffer, PartitionStatsCallback, PrioritizedReplayBuffer
-from sb3_mrm.buffers.sb3.adapter import StockAdapter
+from sb3_mrm.buffers.sb3.adapter import TrackedBatch
 from tests.buffers.streams import assert_same, fill, make, snapshot
 from tests.buffers.test_against_sb3 import OBSERVATIONS, noise_env
 
@@ -144,11 +144,34 @@ def test_the_default_works_everywhere_and_says_whether_it_gets_errors(algorithm)
     assert np.allclose(buffer.draw(64).weights, 1) != gets_errors
 
 
-def test_stored_priorities_are_refused_by_an_algorithm_that_would_drop_their_weights():
-    model = build(QRDQN)
-    model.replay_buffer = build(DQN).learn(40).replay_buffer
-    with pytest.raises(RuntimeError, match="a new PartitionedReplayBuffer"):
-        model.learn(40)
+@pytest.mark.parametrize("algorithm", [QRDQN, LeavesPyTorch])
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_an_algorithm_that_takes_no_weights_is_never_given_rows_by_stored_priorities(algorithm, is_saved):
+    def second_model(**keywords):
+        model, buffer = build(algorithm), build(DQN, **keywords).learn(40).replay_buffer
+        model.replay_buffer = pickle.loads(pickle.dumps(buffer)) if is_saved else buffer
+        return model
+
+    with pytest.raises(RuntimeError, match="without scheme, alpha and bias_correction"):
+        second_model(alpha=0.6).learn(60)
+    with pytest.warns(UserWarning, match="drops its priorities"):
+        model = second_model().learn(60)
+    np.testing.assert_allclose(all_priorities(model), 3)
+    assert not model.replay_buffer.stats()[0]["prioritized"]
+
+
+@pytest.mark.parametrize("algorithm", [DQN, sb3_mrm.DQN])
+@pytest.mark.parametrize("change", [lambda r: th.as_tensor(np.sign(r.numpy())), lambda r: r.flip(0)])
+def test_the_default_does_without_priorities_under_a_sample_that_loses_the_weights(algorithm, change):
+    class Own(PartitionedReplayBuffer):
+        def sample(self, batch_size, env=None):
+            samples = super().sample(batch_size, env)
+            return samples._replace(rewards=change(samples.rewards))
+
+    model = build(algorithm, buffer=Own).learn(60)
+    assert model._n_updates == 10 and not model.replay_buffer.stats()[0]["prioritized"]
+    with pytest.raises(RuntimeError, match="order"):
+        build(algorithm, buffer=Own, alpha=0.6).learn(60)
 
 
 def test_looking_at_batches_changes_no_priority_and_raises_nothing():
@@ -172,13 +195,15 @@ def test_looking_at_batches_changes_no_priority_and_raises_nothing():
     assert len(set(all_priorities(model))) > 5
 
 
+def tracked(batch):
+    return TrackedBatch(make(rule="uniform"), batch, 0).track(batch.rewards)
+
+
 @pytest.mark.parametrize("shape", [(4, 1), (4,)])
 def test_weights_are_not_broadcast(shape):
     batch = fill(make(), range(4)).draw(4)._replace(weights=th.tensor([[1.0], [0], [0], [0]]))
     values = th.tensor([3.0, 5, 7, 9], requires_grad=True)
-    F.mse_loss(
-        values.reshape(shape), StockAdapter().track(batch, None, None, True, False).reshape(shape)
-    ).backward()
+    F.mse_loss(values.reshape(shape), tracked(batch).reshape(shape)).backward()
     assert values.grad.tolist() == [2 * 3 / 4, 0, 0, 0]
 
 
@@ -189,7 +214,7 @@ def test_only_the_td_loss_is_weighted_with_the_target_on_either_side(loss, reduc
     batch = fill(make(), range(3)).draw(3)._replace(weights=th.tensor([[2.0], [0], [0.5]]))
     values = th.tensor([[3.0], [-5], [0.25]], dtype=dtype, requires_grad=True)
     (plain,) = th.autograd.grad(loss(batch.rewards.to(dtype), values, reduction=reduction).sum(), values)
-    target = StockAdapter().track(batch, None, None, True, False).to(dtype)
+    target = tracked(batch).to(dtype)
     (3 * loss(target, values, reduction=reduction).sum() + values.sum()).backward()
     th.testing.assert_close(values.grad, 3 * plain * batch.weights + 1)
 
@@ -294,11 +319,12 @@ def test_a_rule_sees_the_action_that_the_env_got():
     np.testing.assert_allclose([t.action for t in seen], [t.info["action"] for t in seen], atol=1e-6)
 
 
-def test_a_train_method_may_look_at_more_batches():
-    class Curious(DQN):
+@pytest.mark.parametrize(("algorithm", "looks"), [(DQN, 9), (sb3_mrm.DQN, 4)])
+def test_a_train_method_may_look_at_more_batches(algorithm, looks):
+    class Curious(algorithm):
         def train(self, **keywords):
             super().train(**keywords)
-            assert all(self.replay_buffer.sample(4).rewards.sum() == 4 for _ in range(9))
+            assert all(self.replay_buffer.sample(4).rewards.sum() == 4 for _ in range(looks))
 
     build(Curious, alpha=0.6).learn(40)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3_mrm.buffers.queues import QueueArrays, place_of, recency_of
+from sb3_mrm.buffers.queues import QueueArrays, Queues, place_of, recency_of
 from sb3_mrm.buffers.sampling.schemes import Scheme
 from sb3_mrm.buffers.sampling.sum_tree import FAN, refresh
 from sb3_mrm.checks import NAN_ADVICE
@@ -26,22 +26,27 @@ class Priorities:
 
     def __init__(self, scheme: Scheme, queues: QueueArrays) -> None:
         self._scheme = scheme
-        self.mean_error, self.reports = 1.0, 0
-        self._climbers = np.empty((2, 0), np.int64)  # Partitions and nodes on their way up the trees.
-        self._price_new_rows(queues)
+        self._is_given_up = False
+        self._work = np.empty((2, 0), np.int64)  # Partitions and nodes on their way up the trees.
+        self.restore((1.0, 0), queues)
 
     def state(self) -> tuple[float, int]:
         return self.mean_error, self.reports
 
     def restore(self, state: tuple[float, int], queues: QueueArrays) -> None:
         self.mean_error, self.reports = state
-        self._price_new_rows(queues)
-
-    def _price_new_rows(self, queues: QueueArrays) -> None:
         if self._scheme.new_priority:
             queues.new_leaf[0] = (self._scheme.new_priority * self.mean_error) ** self._scheme.alpha
 
+    def give_up(self, queues: Queues) -> None:
+        """Give every row the priority that it had before any error was reported, and take no more errors."""
+        self._is_given_up = True
+        self.restore((1.0, 0), queues.arrays)
+        queues.forget_priorities()
+
     def update(self, queues: QueueArrays, handles: np.ndarray, td_errors: np.ndarray) -> None:
+        if self._is_given_up:
+            return
         if handles.dtype is not _INT64:
             if handles.size and handles.dtype.kind not in "iu":
                 raise ValueError(_NOT_HANDLES)
@@ -61,13 +66,13 @@ class Priorities:
             reports += 1
             rate = 1 / min(reports, _REPORTS_AVERAGED)
             mean = (1 - rate) * mean + rate * batch_mean
-            if reports == 1 and scheme.new_priority:  # Rows stored so far were priced at a mean of 1.
+            if reports == 1 and scheme.new_priority:  # Rows stored so far assumed a mean of 1.
                 rescale = mean**scheme.alpha
         offset = scheme.priority_offset or scheme.relative_offset * mean
         priorities = np.array(scheme.priority(errors, offset), float).ravel()
-        if self._climbers.shape[1] < handles.size:
-            self._climbers = np.empty((2, handles.size), np.int64)
-        outcome = _update(queues, handles.ravel(), priorities, scheme.alpha, rescale, self._climbers)
+        if self._work.shape[1] < handles.size:
+            self._work = np.empty((2, handles.size), np.int64)
+        outcome = _update(queues, handles.ravel(), priorities, scheme.alpha, rescale, self._work)
         if outcome == _BAD_HANDLE:
             raise ValueError(_NOT_HANDLES)
         if outcome == _BAD_PRIORITY:
@@ -118,7 +123,7 @@ def _update(
         if rank >= 0:  # Otherwise it was evicted after the draw.
             place, leaf = place_of(ring, rank), priorities[row] ** alpha
             partitions[live], nodes[live] = partition, ring.first_leaf + place
-            forest.peaks[ring.root + nodes[live]] = leaf
+            forest.maxima[ring.root + nodes[live]] = leaf
             forest.sums[ring.root + nodes[live]] = leaf * recency_of(queues, ring.start + place)
             live += 1
 

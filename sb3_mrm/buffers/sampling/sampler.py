@@ -8,10 +8,12 @@ from sb3_mrm.buffers.queues import ADDED, QueueArrays, Queues, place_of, recency
 from sb3_mrm.buffers.records import Layout, Workspace, make_workspace
 from sb3_mrm.buffers.sampling.priorities import OPEN_WINDOW
 from sb3_mrm.buffers.sampling.quotas import correction_weights, expected_rows, round_rows
+from sb3_mrm.buffers.sampling.schemes import Scheme
 from sb3_mrm.buffers.sampling.sum_tree import descend
 from sb3_mrm.jit import entry_kernel, kernel
-from sb3_mrm.rules import MAX_PARTITIONS
+from sb3_mrm.rules import MAX_PARTITIONS, Partitions
 
+DEFAULT_RUN_LENGTH = 100_000  # Beta anneals over it where nobody reports progress.
 # The table of records, a workspace whose slots index it, and each row's weight, handle and partition.
 Choice = tuple[np.ndarray, Workspace, np.ndarray, np.ndarray, np.ndarray]
 
@@ -32,19 +34,26 @@ class SamplerArrays(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, partitions: int, **settings: Any) -> None:
-        work: Any = *np.zeros((2, partitions)), np.zeros(partitions, np.int64), np.ones(partitions)
-        self.arrays = SamplerArrays(np.zeros(1, np.uint64), np.zeros(2), *work, **settings)
-
-    def seed_from_numpy(self) -> None:
-        """SB3 gives a buffer no seed, but seeds NumPy's global generator just before building it."""
-        self.arrays.random_state[0] = np.random.randint(2**64, dtype=np.uint64)
+    def __init__(
+        self, partitions: Partitions, scheme: Scheme, bias_correction: float, beta_steps: int | None
+    ) -> None:
+        count = len(partitions.labels)
+        self.arrays = SamplerArrays(
+            random_state=np.zeros(1, np.uint64),
+            progress=np.zeros(2),
+            quotas=np.zeros(count),
+            expected=np.zeros(count),
+            rows=np.zeros(count, np.int64),
+            corrections=np.ones(count),
+            rate_limit=partitions.rate_limit,
+            bias_correction=bias_correction,
+            beta=scheme.beta,
+            beta_steps=float(beta_steps or DEFAULT_RUN_LENGTH * scheme.beta_end),
+            weight_limit=scheme.weight_limit,
+        )
 
     def beta_at(self, added: int) -> float:
         return _beta_at.py_func(self.arrays, self.arrays.progress.tolist(), added)
-
-    def anneal_from(self, fraction_done: float, added: int) -> None:
-        self.arrays.progress[0], self.arrays.progress[1] = fraction_done, added
 
     def state(self) -> dict[str, np.ndarray]:
         return {"random_state": self.arrays.random_state, "progress": self.arrays.progress}
@@ -55,11 +64,8 @@ class Sampler:
     def choose(self, queues: QueueArrays, work: Workspace, batch_size: int) -> Choice:
         """Fill ``work`` with batches of ``batch_size``."""
         rows = len(work.slots)
-        weights, handles, partitions = (
-            np.empty((rows, 1), np.float32),
-            np.empty(rows, np.int64),
-            np.empty(rows, np.int64),
-        )
+        weights = np.empty((rows, 1), np.float32)
+        handles, partitions = np.empty(rows, np.int64), np.empty(rows, np.int64)
         _choose(self.arrays, queues, work, batch_size, weights, handles, partitions)
         return queues.records, work, weights, handles, partitions
 
@@ -76,7 +82,7 @@ def whole_partition(queues: Queues, layout: Layout, partition: int) -> Choice:
     return _unweighted(queues.arrays.records, work, handles, partition)
 
 
-def _unweighted(records: np.ndarray, work: Workspace, handles: Any, partition: int) -> Choice:
+def _unweighted(records: np.ndarray, work: Workspace, handles: np.ndarray | int, partition: int) -> Choice:
     rows = len(work.slots)
     return records, work, np.ones((rows, 1), np.float32), np.full(rows, handles), np.full(rows, partition)
 

@@ -16,22 +16,19 @@ _CACHE_LINE = 64
 
 class Forest(NamedTuple):
     sums: np.ndarray
-    peaks: np.ndarray  # A leaf's peak is a value of its own, which the sums never see.
+    maxima: np.ndarray  # Its leaves are values of their own, which the sums never see.
     mass_before: np.ndarray  # Work space, with an entry per child.
 
 
-def plant(leaf_counts: np.ndarray) -> tuple[Forest, np.ndarray, np.ndarray]:
+def allocate(leaf_counts: np.ndarray) -> tuple[Forest, np.ndarray, np.ndarray]:
     """Empty trees. Also returns each one's root, and its first leaf counted from that root."""
     first_leaves = np.ones_like(leaf_counts)
     while (too_shallow := first_leaves * (FAN - 1) + 1 < leaf_counts).any():
         first_leaves[too_shallow] = first_leaves[too_shallow] * FAN + 1
     sizes = FAN - 1 + first_leaves + -(-leaf_counts // FAN) * FAN
     roots = np.cumsum(sizes) - sizes + FAN - 1
-    return (
-        Forest(_aligned_zeros(sizes.sum()), _aligned_zeros(sizes.sum()), np.zeros(FAN)),
-        roots,
-        first_leaves,
-    )
+    forest = Forest(_aligned_zeros(sizes.sum()), _aligned_zeros(sizes.sum()), np.zeros(FAN))
+    return forest, roots, first_leaves
 
 
 def _aligned_zeros(size: int) -> np.ndarray:
@@ -48,12 +45,12 @@ def _children(values: np.ndarray, root: int, node: int) -> Any:
 @kernel
 def refresh(forest: Forest, root: int, node: int) -> None:
     """Recompute an inner node from its children."""
-    s, p = _children(forest.sums, root, node), _children(forest.peaks, root, node)
+    s, m = _children(forest.sums, root, node), _children(forest.maxima, root, node)
     at = np.uintp(root + node)
     # Paired up so that the operations need not wait for each other.
     forest.sums[at] = ((s[0] + s[1]) + (s[2] + s[3])) + ((s[4] + s[5]) + (s[6] + s[7]))
-    forest.peaks[at] = _larger(
-        _larger(_larger(p[0], p[1]), _larger(p[2], p[3])), _larger(_larger(p[4], p[5]), _larger(p[6], p[7]))
+    forest.maxima[at] = _larger(
+        _larger(_larger(m[0], m[1]), _larger(m[2], m[3])), _larger(_larger(m[4], m[5]), _larger(m[6], m[7]))
     )
 
 
@@ -65,7 +62,7 @@ def _larger(a: float, b: float) -> float:
 @kernel
 def set_leaf(forest: Forest, root: int, first_leaf: int, leaf: int, value: float) -> None:
     node = first_leaf + leaf
-    forest.sums[root + node], forest.peaks[root + node] = value, 0.0
+    forest.sums[root + node], forest.maxima[root + node] = value, 0.0
     while node > 0:
         node = (node - 1) // FAN
         refresh(forest, root, node)

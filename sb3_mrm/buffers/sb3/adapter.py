@@ -6,8 +6,9 @@ When that target reaches one of PyTorch's regression losses, the TD errors are n
 changes nothing. The loss's value stays unweighted, which spares autograd two operations.
 """
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+import copy
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch as th
@@ -17,83 +18,129 @@ from torch.nn import functional as F
 from sb3_mrm.buffers.batches import Batch, to_array
 from sb3_mrm.buffers.sampling.schemes import unclipping_weights
 
-Update = Callable[[np.ndarray, np.ndarray], None]
+if TYPE_CHECKING:
+    from sb3_mrm.buffers.replay import PartitionedReplayBuffer
 
-_LOSSES = (F.smooth_l1_loss, F.mse_loss, F.huber_loss, F.l1_loss)
-_CLIPPED_AT = {F.smooth_l1_loss: "beta", F.huber_loss: "delta"}  # The keyword that says where.
-_MOST_BATCHES_UNUSED = 4
-
-
-def _refuse(_gradient: object = None) -> NoReturn:
-    raise RuntimeError(
-        "This algorithm cannot take importance weights or report TD errors: its targets never reach "
-        "mse_loss, smooth_l1_loss, huber_loss or l1_loss, one row per transition. Use "
-        "a new PartitionedReplayBuffer without scheme, alpha and bias_correction; or DQN, SAC, TD3, DDPG or "
-        "CrossQ; or, in a loop of your own, draw() and update_priorities()."
-    )
-
-
-class StockAdapter:
-    def __init__(self) -> None:
-        self.has_reached_a_loss = False
-        self._batches_unused = 0
-
-    def track(
-        self, batch: Batch, update: Update | None, unclipping: float | None, is_needed: bool, in_train: bool
-    ) -> th.Tensor:
-        """The batch's rewards, tracked.
-
-        :param update: takes the errors; ``None`` where there are only weights
-        :param is_needed: whether to refuse a loss that cannot be weighted, or else to leave it alone
-        """
-        # An algorithm that leaves PyTorch, as SBX does, drops the subclass without a trace.
-        if not self.has_reached_a_loss and in_train and is_needed:
-            self._batches_unused += 1
-            if self._batches_unused > _MOST_BATCHES_UNUSED:
-                self._batches_unused = 0
-                _refuse()
-        return _tracked(batch.rewards, _Ticket(self, batch, update, unclipping, is_needed))
+CANNOT_WEIGH = (
+    "This algorithm cannot take importance weights or report TD errors: its targets never reach mse_loss, "
+    "smooth_l1_loss, huber_loss or l1_loss, one row per transition, in the order drawn and with no weight of "
+    "their own. Use a PartitionedReplayBuffer without scheme, alpha and bias_correction; or DQN, SAC, TD3, "
+    "DDPG or CrossQ; or, in a loop of your own, draw() and update_priorities()."
+)
+# Each loss, and the keyword that says where it clips.
+_LOSSES = {F.smooth_l1_loss: "beta", F.huber_loss: "delta", F.mse_loss: None, F.l1_loss: None}
+_INDEXING = {th.Tensor.__getitem__} | {
+    getattr(owner, name) for owner in (th, th.Tensor) for name in ("index_select", "gather", "flip", "roll")
+}
+_ATTRIBUTES = th.overrides.get_default_nowrap_functions()  # Such as ``_base``, which torch.compile follows.
 
 
-class _Ticket:
+class TrackedBatch:
     """One batch on its way through an update."""
 
-    def __init__(
-        self,
-        adapter: StockAdapter,
-        batch: Batch,
-        update: Update | None,
-        unclipping: float | None,
-        is_needed: bool,
-    ) -> None:
-        self._adapter, self._update_priorities = adapter, update
-        self._unclipping, self.is_needed = unclipping, is_needed
-        self._weights, self._handles = batch.weights, batch.handles
+    is_in_order = True
+
+    def __init__(self, buffer: "PartitionedReplayBuffer", batch: Batch[th.Tensor], model_id: int) -> None:
+        self.buffer, self.weights, self.handles = buffer, batch.weights, batch.handles
+        self._unclipping, self._model_id = buffer.unclipping, model_id
         self._errors: list[np.ndarray] = []
 
+    def track(self, tensor: th.Tensor) -> th.Tensor:
+        tracked = tensor.as_subclass(TrackedTensor)
+        tracked.batch = self
+        return tracked
+
     def fits(self, first: th.Tensor, second: th.Tensor) -> bool:
-        return first.shape == second.shape and first.shape[:1] == (first.numel(),) == self._handles.shape
+        shape = first.shape
+        return (
+            self.is_in_order and shape == second.shape and shape[:1] == (first.numel(),) == self.handles.shape
+        )
 
     def weigh(self, loss: th.Tensor, first: th.Tensor, second: th.Tensor, clipped_at: float) -> None:
         """In NumPy, whose calls cost a fraction of PyTorch's. The errors must reach the CPU anyway."""
         self._errors.append(errors := to_array(first) - to_array(second))
-        weights = to_array(self._weights).reshape(errors.shape)
+        weights = to_array(self.weights).reshape(errors.shape)
         if self._unclipping and clipped_at:
             weights = weights * unclipping_weights(errors / clipped_at, self._unclipping)
 
-        def on_backward(gradients: tuple[th.Tensor | None, ...], _incoming: object) -> tuple[Any, ...]:
-            self._report()
+        def on_backward(gradients: tuple[th.Tensor | None, ...], _incoming: object) -> tuple[object, ...]:
+            self.report()
             return tuple([each if each is None else _times(each, weights) for each in gradients])
 
         loss.grad_fn.register_hook(on_backward)  # type: ignore[union-attr]
 
-    def _report(self) -> None:
+    def report(self) -> None:
         """Every critic's loss exists before the first is differentiated, so their errors are averaged."""
-        self._adapter.has_reached_a_loss = True
+        self.buffer._weighing_model_id = self._model_id
         errors, self._errors = self._errors, []
-        if errors and self._update_priorities is not None:
+        if errors:
             combined = errors[0] if len(errors) == 1 else sum(map(abs, errors)) / len(errors)
-            self._update_priorities(self._handles, combined)
+            self.buffer.update_priorities(self.handles, combined)
+
+    def on_unweighted_gradient(self, _gradient: th.Tensor) -> None:
+        self.buffer._do_without_weights(CANNOT_WEIGH)
+
+
+def untrack(
+    buffer: "PartitionedReplayBuffer", samples: Batch[th.Tensor] | ReplayBufferSamples
+) -> tuple[th.Tensor, th.Tensor | None, np.ndarray | None]:
+    """A weighted sample's plain rewards, weights and handles, for an algorithm that applies them itself."""
+    rewards = samples.rewards
+    if isinstance(samples, Batch):
+        return rewards, samples.weights, samples.handles
+    if isinstance(rewards, TrackedTensor) and rewards.batch.fits(rewards, rewards):
+        rewards.batch.report()
+        return _plain(rewards), rewards.batch.weights, rewards.batch.handles
+    buffer._do_without_weights(
+        "This buffer's sample() has lost its rows' weights. Compute the rewards from those of "
+        "super().sample() with PyTorch, one for each row and in that order, or return a Batch as draw() does."
+    )
+    return _plain(rewards), None, None
+
+
+class TrackedTensor(th.Tensor):
+    """A tensor computed from one batch's rewards."""
+
+    batch: TrackedBatch
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        if th.compiler.is_dynamo_compiling():  # A compiled graph would leave out the hooks.
+            return th.compiler.disable(cls.__torch_function__)(func, types, args, kwargs)
+        kwargs = kwargs or {}
+        batches = _batches_in([*args, *kwargs.values()])
+        with th._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs)
+            if not isinstance(result, th.Tensor) or func in _ATTRIBUTES:
+                return result
+            # Rows of several batches, once joined, no longer match any one batch's weights.
+            batch = batches[0] if len(batches) == 1 else None
+            if result.grad_fn is not None and th.is_grad_enabled():
+                if batch and func in _LOSSES and batch.fits(*args[:2]) and _can_hook(kwargs):
+                    batch.weigh(result, args[0], args[1], kwargs.get(_LOSSES[func], 0))
+                else:
+                    for each in batches:
+                        result.register_hook(each.on_unweighted_gradient)
+                return result
+            # A statistic, such as the mean reward, may live on into the targets of later batches.
+            if batch is None or type(result) is not th.Tensor or result.numel() == 1 < len(batch.handles):
+                return result
+            if func in _INDEXING and args and not _keeps_order(func, *args, **kwargs):
+                batch = copy.copy(batch)
+                batch.is_in_order = False
+            return batch.track(result)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(_plain(self))
+
+    def __format__(self, specification: str) -> str:
+        return format(_plain(self), specification)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _plain(self).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: object) -> th.Tensor:
+        return _plain(self).clone()
 
 
 def _times(tensor: th.Tensor, array: np.ndarray) -> th.Tensor:
@@ -101,72 +148,26 @@ def _times(tensor: th.Tensor, array: np.ndarray) -> th.Tensor:
     return tensor * (factors if tensor.is_cpu and tensor.dtype is factors.dtype else factors.to(tensor))
 
 
-def untrack(samples: Batch | ReplayBufferSamples) -> tuple[th.Tensor, th.Tensor, np.ndarray]:
-    """A weighted sample's plain rewards, weights and handles, for an algorithm that applies them itself."""
-    rewards = samples.rewards
-    if isinstance(samples, Batch):
-        return rewards, samples.weights, samples.handles
-    if not (isinstance(rewards, TrackedTensor) and rewards.ticket.fits(rewards, rewards)):
-        raise RuntimeError(
-            "This buffer's sample() has lost its rows' weights. Compute the rewards from those of "
-            "super().sample() with PyTorch, one for each row, or return a Batch as draw() does."
-        )
-    rewards.ticket._adapter.has_reached_a_loss = True
-    return rewards._plain(), rewards.ticket._weights, rewards.ticket._handles
+def _plain(tensor: th.Tensor) -> th.Tensor:
+    with th._C.DisableTorchFunctionSubclass():
+        return tensor.detach()
 
 
-class TrackedTensor(th.Tensor):
-    """A tensor computed from one batch's rewards."""
-
-    ticket: _Ticket
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        tickets = _tickets_in([*args, *kwargs.values()])
-        with th._C.DisableTorchFunctionSubclass():
-            result = func(*args, **kwargs)
-            if func in _LOSSES and result.requires_grad and len(tickets) == 1 and tickets[0].fits(*args[:2]):
-                clipped_at = kwargs.get(_CLIPPED_AT[func], 1) if func in _CLIPPED_AT else 0
-                tickets[0].weigh(result, args[0], args[1], clipped_at)
-                return result
-            if not isinstance(result, th.Tensor):
-                return result
-            if result.requires_grad and th.is_grad_enabled() and result.grad_fn is not None:
-                if any(ticket.is_needed for ticket in tickets):
-                    result.register_hook(_refuse)
-                return result
-            # Rows of several batches, once joined, no longer match any one batch's weights.
-            return _tracked(result, tickets[0]) if type(result) is th.Tensor and len(tickets) == 1 else result
-
-    def _plain(self) -> th.Tensor:
-        with th._C.DisableTorchFunctionSubclass():
-            return self.detach()
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self._plain())
-
-    def __format__(self, specification: str) -> str:
-        return format(self._plain(), specification)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._plain().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: Any) -> th.Tensor:
-        return self._plain().clone()
+def _can_hook(options: dict[str, object]) -> bool:
+    """With a ``weight`` a loss is several operations, and under ``torch.func`` its inputs cannot be read."""
+    return options.get("weight") is None and not th._C._are_functorch_transforms_active()
 
 
-def _tracked(tensor: th.Tensor, ticket: _Ticket) -> th.Tensor:
-    tracked = tensor.as_subclass(TrackedTensor)
-    tracked.ticket = ticket
-    return tracked
+def _keeps_order(index: Callable[..., th.Tensor], source: th.Tensor, *args: object, **kwargs: object) -> bool:
+    positions = th.arange(source.numel(), device=source.device).reshape(source.shape)
+    return bool((index(positions, *args, **kwargs).flatten().diff() > 0).all())
 
 
-def _tickets_in(values: Any) -> list[_Ticket]:
-    tickets: list[_Ticket] = []
+def _batches_in(values: Iterable[object]) -> list[TrackedBatch]:
+    batches: list[TrackedBatch] = []
     for value in values:
         if isinstance(value, TrackedTensor):
-            tickets.append(value.ticket)
+            batches.append(value.batch)
         elif isinstance(value, (list, tuple)):
-            tickets += _tickets_in(value)
-    return tickets if len(tickets) < 2 else list(dict.fromkeys(tickets))
+            batches += _batches_in(value)
+    return batches if len(batches) < 2 else list(dict.fromkeys(batches))

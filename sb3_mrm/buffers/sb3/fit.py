@@ -12,15 +12,9 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_mrm.buffers.settings import SCHEME_NUMBERS
-from sb3_mrm.callers import caller
 
 # The model that each buffer last passed the check with, and its n_steps then.
 _checked: WeakKeyDictionary[ReplayBuffer, tuple[int, int]] = WeakKeyDictionary()
-
-
-def training_model() -> OffPolicyAlgorithm | None:
-    """The model whose ``train()`` is running in this thread."""
-    return caller(OffPolicyAlgorithm, "train")
 
 
 def check_fit(
@@ -38,7 +32,7 @@ def check_fit(
                 f"{subject} has {name} {found}, but the model has {wanted}. Give the buffer the model's in "
                 "replay_buffer_kwargs, or load it into a model with the settings that it was filled with."
             )
-    rules = [_outline(getattr(each, "rule", None)) for each in (buffer, replaces) if exact]
+    rules = [_fingerprint(getattr(each, "rule", None)) for each in (buffer, replaces) if exact]
     if rules and rules[0] != rules[1] and rules != ["signs", "auto"]:  # which is format 1's "auto"
         raise ValueError(f"{subject} has another rule.")
     own_class = model.replay_buffer_class if replaces is None else type(replaces)
@@ -115,26 +109,26 @@ def _fixed_settings(buffer: Any, saved: Any) -> dict[str, object]:
         scheme = buffer._settings.scheme_for(saved._partitions)
         settings |= {"labels": set(buffer.labels), "capacities": buffer.capacities}
         settings |= buffer._settings._asdict() | {name: getattr(scheme, name) for name in SCHEME_NUMBERS}
-        settings["scheme"] = _outline(scheme.priority), scheme.unclips
+        settings["scheme"] = _fingerprint(scheme.priority), scheme.unclips
         del settings["gamma"]
         if scheme.priority_offset is None:
             del settings["priority_offset"]
     return settings
 
 
-def _outline(rule: object) -> object:
+def _fingerprint(rule: object) -> object:
     """A rule's name, or its code and the constants that it holds. A loaded function equals no other."""
     if isinstance(rule, partial):
-        return _outline((rule.func, rule.args, tuple(rule.keywords.items())))
+        return _fingerprint((rule.func, rule.args, tuple(rule.keywords.items())))
     if isinstance(rule, FunctionType):
         held = [cell.cell_contents for cell in rule.__closure__ or ()]
         constants = tuple(each for each in held if not callable(each))  # a function may hold itself
-        return _outline(
+        return _fingerprint(
             (rule.__code__, rule.__defaults__, tuple((rule.__kwdefaults__ or {}).items()), constants)
         )
     if isinstance(rule, CodeType):
-        return rule.co_code, rule.co_names, _outline(rule.co_consts)
+        return rule.co_code, rule.co_names, _fingerprint(rule.co_consts)
     if isinstance(rule, tuple):
-        return tuple(map(_outline, rule))
+        return tuple(map(_fingerprint, rule))
     # Any other object may have changed as it ran.
     return rule if isinstance(rule, str | int | float) else type(rule).__name__

@@ -34,10 +34,10 @@ class LazyArray(NDArrayOperatorsMixin):
     ) -> None:
         self._read, self._write, self._lock = read, write, lock
         no_rows = read(np.arange(0))
-        self._outline = np.broadcast_to(np.zeros((), no_rows.dtype), (length, *no_rows.shape[1:]))
+        self._template = np.broadcast_to(np.zeros((), no_rows.dtype), (length, *no_rows.shape[1:]))
 
     def __len__(self) -> int:
-        return len(self._outline)
+        return len(self._template)
 
     def __getitem__(self, index: Any) -> Any:
         rows, within = self._split(index)
@@ -63,7 +63,7 @@ class LazyArray(NDArrayOperatorsMixin):
             return np.arange(len(self)), index
         if isinstance(first, slice):
             return np.arange(*first.indices(len(self))), (slice(None), *rest)
-        np.broadcast_to(False, self._outline.shape[:2])[first]  # NumPy's own errors for a wrong index.
+        np.broadcast_to(False, self._template.shape[:2])[first]  # NumPy's own errors for a wrong index.
         if np.asarray(first).dtype == bool:
             first, *envs = np.nonzero(first)
             rest = envs + rest
@@ -77,7 +77,7 @@ class LazyArray(NDArrayOperatorsMixin):
         if name.startswith("_"):
             raise AttributeError(name)
         needs_no_values = name in ("shape", "dtype", "ndim", "size", "nbytes", "itemsize")
-        return getattr(self._outline if needs_no_values else self[:], name)
+        return getattr(self._template if needs_no_values else self[:], name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return np.array, (np.array(self),)

@@ -1,10 +1,11 @@
 """Reads the rows of SB3's own buffers back out, as the steps that were added."""
 
 from collections.abc import Iterator
-from typing import Any
+from operator import itemgetter
 
 from stable_baselines3.common.buffers import ReplayBuffer
 
+from sb3_mrm.buffers.batches import map_observations
 from sb3_mrm.buffers.engine import StepArguments
 
 
@@ -17,13 +18,7 @@ def steps_of(buffer: ReplayBuffer) -> Iterator[StepArguments]:
         if shares_observations:
             next_obs = buffer.observations[(index + 1) % size]
         else:
-            next_obs = _row(buffer.next_observations, index)
+            next_obs = map_observations(itemgetter(index), buffer.next_observations)
         infos = [{"TimeLimit.truncated": bool(timeout)} for timeout in buffer.timeouts[index].tolist()]
-        obs = _row(buffer.observations, index)
+        obs = map_observations(itemgetter(index), buffer.observations)
         yield obs, next_obs, buffer.actions[index], buffer.rewards[index], buffer.dones[index] != 0, infos
-
-
-def _row(observations: Any, index: int) -> Any:
-    if isinstance(observations, dict):
-        return {key: part[index] for key, part in observations.items()}
-    return observations[index]

@@ -11,6 +11,7 @@ from sb3_mrm.buffers.storage.base import Storage
 from sb3_mrm.buffers.storage.plain import PlainStorage
 from sb3_mrm.jit import kernel
 
+Arrays = np.ndarray | dict[str, np.ndarray]  # Observations, by key for a Dict space.
 USED, FREE = range(2)
 
 
@@ -69,17 +70,17 @@ class ObservationPool:
             references[:used], free_ids[:free] = old.references[:used], old.free_ids[:free]
             self.arrays = PoolArrays(references, free_ids, old.counts)
 
-    def take(self, ids: np.ndarray) -> Any:
+    def take(self, ids: np.ndarray) -> Arrays:
         """The rows ``ids`` (int32), shaped as SB3 samples them: an array, or a dict of arrays."""
-        taken = {}
+        taken: dict[Any, np.ndarray] = {}
         for key, dtype, _, shape, offset, size in self.fields:
             self.storage.read(ids, offset, raw := np.empty((len(ids), size), np.uint8))
             taken[key] = np.ndarray((len(ids), *shape), dtype, raw)
         return taken if self.is_dict else taken[None]
 
-    def copies(self, ids: np.ndarray, count: int) -> Any:
+    def copies(self, ids: np.ndarray, count: int) -> np.ndarray | list[dict[str, np.ndarray]]:
         """A sequence of the first ``count`` rows of ``ids``, each as the env gave it."""
-        copies: list[dict[str, Any]] = []
+        copies: list[dict[str, np.ndarray]] = []
         for key, dtype, shape, _, offset, size in self.fields:
             part = np.ndarray((count, *shape), dtype, self.read(ids, count, offset, size))
             if key is None:
