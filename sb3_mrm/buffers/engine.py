@@ -1,23 +1,26 @@
 """The one replay engine: close a window, label it, queue it; split a batch by quota, draw it."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from sb3_mrm.buffers.queues import ADDED, STORED, QueueArrays, Queues, has_room, push
-from sb3_mrm.buffers.records import IDS, Column, Layout, make_workspace, record_dtype
+from sb3_mrm.buffers.records import IDS, Layout, make_layout, make_workspace, record_dtype
 from sb3_mrm.buffers.sampling.priorities import Priorities
 from sb3_mrm.buffers.sampling.sampler import Choice, Sampler
+from sb3_mrm.buffers.settings import Settings
 from sb3_mrm.buffers.storage.pool import ObservationPool, PoolArrays, spare_ids
 from sb3_mrm.buffers.windows import WindowArrays, Windows, advance
 from sb3_mrm.checks import whole_number
 from sb3_mrm.jit import entry_kernel
-from sb3_mrm.rules import Arrivals, Labeller
+from sb3_mrm.rules import Arrivals, Partitions
 from sb3_mrm.rules.labeller import FunctionLabeller
 
 MAX_BATCH_ROWS = 2**24
+MAX_OPEN_STEPS = 2**20
 _DONE, _NEEDS_IDS, _NEEDS_SLOTS = range(3)
 
 StepArguments = tuple[Any, ...]  # Those of ``add``.
@@ -27,20 +30,29 @@ _Label = Callable[[Arrivals, np.ndarray], None]
 class Engine:
     def __init__(
         self,
+        settings: Settings,
+        partitions: Partitions,
+        capacity: int,
         n_envs: int,
-        layout: Layout,
-        columns: Sequence[Column],
-        pool: ObservationPool,
-        labeller: Labeller,
-        queues: Queues,
-        sampler: Sampler,
-        priorities: Priorities,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
     ) -> None:
-        self.layout, self.columns, self.pool = layout, columns, pool
+        self.columns = columns = settings.columns(action_space)
+        self.layout = layout = make_layout(
+            settings.n_steps, settings.sequence_length, settings.burn_in, columns
+        )
+        open_steps = n_envs * (layout.burn_in + layout.span)
+        whole_number("n_envs times the steps in a window", open_steps, 1, MAX_OPEN_STEPS)
         self.record_dtype, self.action_bytes = record_dtype(layout, columns), layout.columns["bytes"].item(0)
-        self.labeller, self.queues, self.sampler, self.priorities = labeller, queues, sampler, priorities
-        self._windows = Windows(n_envs, layout, pool, columns)
-        self._keeps_infos = layout.span > 1 and isinstance(labeller, FunctionLabeller)  # No other reads them.
+        scheme = settings.scheme_for(partitions)
+        self.pool = ObservationPool(observation_space, expected_rows=capacity + 4 * n_envs)
+        self.labeller = partitions.labeller.with_state(partitions.labeller.state())
+        self.queues = Queues(layout, capacity, partitions, scheme.alpha > 0, scheme.recency)
+        self.sampler = Sampler(partitions, scheme, settings.bias_correction, settings.beta_steps)
+        self.priorities = Priorities(scheme, self.queues.arrays)
+        self._windows = Windows(n_envs, layout, self.pool, columns)
+        # Only a rule that is a function can read infos.
+        self._keeps_infos = layout.span > 1 and isinstance(self.labeller, FunctionLabeller)
         self._work, self._request = make_workspace(layout, 1), (1, 1)
 
     @property
@@ -63,31 +75,24 @@ class Engine:
         self.queues.arrays.quotas[:] = old.queues.arrays.quotas
         self.sampler.arrays.random_state[:] = old.sampler.arrays.random_state
 
-    def add(self, step: StepArguments) -> None:
-        self._add(self._windows, step, self.labeller.label)
+    def add(self, step: StepArguments, windows: Windows | None = None, label: _Label | None = None) -> None:
+        """Add a step to the envs' own stream, or else to the one that ``windows`` cuts."""
+        windows = windows or self._windows
+        windows.reader.read(*step)
+        windows.cut_step()
+        self._store(windows, label or self.labeller.label)
+        if self._keeps_infos:
+            windows.recent_infos.append([dict(info or ()) for info in windows.reader.infos])
 
     def close_windows(self) -> None:
         self._windows.cut_open()
         self._store(self._windows, self.labeller.label)
 
-    def _add(self, windows: Windows, step: StepArguments, label: _Label) -> None:
-        windows.reader.read(*step)
-        windows.cut_step()
-        self._store(windows, label)
-        if self._keeps_infos:
-            windows.recent_infos.append([dict(info or ()) for info in windows.reader.infos])
-
     def _store(self, windows: Windows, label: _Label) -> None:
         if windows.count:
             label(windows, windows.positions)
-        while lack := _commit(
-            windows.arrays,
-            self.layout,
-            self.pool.arrays,
-            self.queues.arrays,
-            windows.positions,
-            windows.count,
-        ):
+        cut = windows.arrays, windows.positions, windows.count
+        while lack := _commit(*cut, self.layout, self.pool.arrays, self.queues.arrays):
             if lack == _NEEDS_IDS:
                 self.pool.make_room(2 * len(windows.arrays.step_ids))
             else:
@@ -116,7 +121,7 @@ class Engine:
         windows = Windows(n_envs, self.layout, self.pool, self.columns)
         try:
             for step in steps:
-                self._add(windows, step, label)
+                self.add(step, windows, label)
             windows.cut_open()
             self._store(windows, label)
         finally:
@@ -159,11 +164,11 @@ class Engine:
 @entry_kernel
 def _commit(
     windows: WindowArrays,
+    positions: np.ndarray,
+    count: int,
     layout: Layout,
     pool: PoolArrays,
     queues: QueueArrays,
-    positions: np.ndarray,
-    count: int,
 ) -> int:
     """Apply the last cut. It is one call so that Ctrl-C cannot leave it half done."""
     if spare_ids(pool) < 2 * len(windows.step_ids):

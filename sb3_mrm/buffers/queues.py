@@ -108,9 +108,8 @@ class Queues:
         """A row of a partition's leaves in the sums, and one of those in the maxima."""
         ring = self.arrays.rings[partition]
         start = ring["root"] + ring["first_leaf"]
-        return np.stack(
-            [np.concatenate(_filled_slices(tree[start:], ring)) for tree in self.arrays.forest[:2]]
-        )
+        trees = self.arrays.forest.sums, self.arrays.forest.maxima
+        return np.stack([np.concatenate(_filled_slices(tree[start:], ring)) for tree in trees])
 
     def _records(self, partition: int) -> np.ndarray:
         ring = self.arrays.rings[partition]

@@ -150,9 +150,8 @@ class PartitionedReplayBuffer(SB3Arrays):
         self._own_attributes = vars(self).keys() - subclass_attributes | {"_own_attributes"}
 
     def _new_engine(self, capacity: int) -> Engine:
-        return self._settings.build_engine(
-            capacity, self.n_envs, self.observation_space, self.action_space, self._partitions
-        )
+        both_spaces = self.observation_space, self.action_space
+        return Engine(self._settings, self._partitions, capacity, self.n_envs, *both_spaces)
 
     @property
     def rule(self) -> Rule | str:
@@ -276,10 +275,9 @@ class PartitionedReplayBuffer(SB3Arrays):
         if getattr(self._get_samples, "__func__", None) is not _OWN_GET_SAMPLES:
             return self._sample_through_override(batch_size, env, id(model))
         batch = self.draw(batch_size, env)
-        rewards = (
-            TrackedBatch(self, batch, id(model)).track(batch.rewards) if self.weighted else batch.rewards
-        )
-        return self._as_samples(batch, rewards)
+        if not self.weighted:
+            return self._as_samples(batch, batch.rewards)
+        return self._as_samples(batch, TrackedBatch(self, batch, id(model)).track(batch.rewards))
 
     def _do_without_weights(self, refusal: str) -> None:
         """Refuse to drop weights that were asked for. Priorities that came with the rule give way."""

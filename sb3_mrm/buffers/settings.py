@@ -1,17 +1,12 @@
-"""A buffer's checked settings, and the engine that they describe."""
+"""A buffer's checked settings."""
 
 from typing import NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
-from sb3_mrm.buffers.engine import Engine
-from sb3_mrm.buffers.queues import Queues
-from sb3_mrm.buffers.records import EACH_STEP, FIRST_STEP, Column, make_layout
-from sb3_mrm.buffers.sampling.priorities import Priorities
-from sb3_mrm.buffers.sampling.sampler import Sampler
+from sb3_mrm.buffers.records import EACH_STEP, FIRST_STEP, Column
 from sb3_mrm.buffers.sampling.schemes import PriorityFunction, Scheme, find_scheme
-from sb3_mrm.buffers.storage.pool import ObservationPool
 from sb3_mrm.checks import real_number, whole_number
 from sb3_mrm.rules import Partitions
 
@@ -21,7 +16,6 @@ _SMALLEST_OFFSET = 1e-30  # In the place of 0, with which a row might never be d
 MAX_BUFFER_SIZE = 10**9  # Observation ids have 31 bits, and a transition can need two.
 MAX_ENVS = 2**16
 MAX_WINDOW = 2048  # For each of n_steps and sequence_length.
-MAX_OPEN_STEPS = 2**20
 MAX_STATE_SIZE = 2**16
 
 
@@ -76,28 +70,6 @@ class Settings(NamedTuple):
             scheme = scheme._replace(alpha=0.0)
         given = {name: getattr(self, name) for name in SCHEME_NUMBERS if getattr(self, name) is not None}
         return scheme._replace(**given)
-
-    def build_engine(
-        self,
-        capacity: int,
-        n_envs: int,
-        observation_space: spaces.Space,
-        action_space: spaces.Space,
-        partitions: Partitions,
-    ) -> Engine:
-        columns = self.columns(action_space)
-        layout = make_layout(self.n_steps, self.sequence_length, self.burn_in, columns)
-        whole_number(
-            "n_envs times the steps in a window", n_envs * (layout.burn_in + layout.span), 1, MAX_OPEN_STEPS
-        )
-        scheme = self.scheme_for(partitions)
-        sampler = Sampler(partitions, scheme, self.bias_correction, self.beta_steps)
-        queues = Queues(layout, capacity, partitions, scheme.alpha > 0, scheme.recency)
-        pool = ObservationPool(observation_space, expected_rows=capacity + 4 * n_envs)
-        labeller = partitions.labeller.with_state(partitions.labeller.state())
-        return Engine(
-            n_envs, layout, columns, pool, labeller, queues, sampler, Priorities(scheme, queues.arrays)
-        )
 
     def columns(self, action_space: spaces.Space) -> list[Column]:
         dtype = np.float32 if action_space.dtype == np.float64 else action_space.dtype  # As SB3 stores them.
