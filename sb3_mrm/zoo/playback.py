@@ -28,6 +28,8 @@ def playing(algo: str) -> Iterator[None]:
 
     def find_settings(folder: str, **kwargs: Any) -> tuple[dict[str, Any], str | None]:
         settings, statistics_folder = get_saved_hyperparams(folder, **kwargs)
+        if statistics_folder is None and read_statistics(agent, Path(folder).name):  # a zip copied alone
+            settings = {"normalize": True, "normalize_kwargs": {}}
         if not settings.get("normalize"):
             return settings, statistics_folder
         if not (statistics := read_statistics(agent, Path(folder).name)):

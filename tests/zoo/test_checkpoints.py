@@ -75,6 +75,15 @@ def test_whichever_write_fails_each_model_left_is_whole(command, steps_seen, mon
             )
 
 
+def test_a_zip_that_was_copied_alone_plays_with_its_statistics(command, steps_seen):
+    command(f"{TRAIN} -n 8")
+    shutil.rmtree(RUN / "Bridge-v0")
+    assert steps_seen(f"enjoy --algo dqn {BRIDGE} --no-render -n 2") == 8
+    command(f"{TRAIN.replace('normalize:true', 'normalize:false')} -n 4")
+    shutil.rmtree("logs/dqn/Bridge-v0_2/Bridge-v0")
+    command(f"enjoy --algo dqn {BRIDGE} --no-render -n 2")
+
+
 def test_resuming_refuses_to_switch_normalization_on_or_off(command):
     command(f"{TRAIN} -n 4")
     plain = TRAIN.replace("normalize:true", "normalize:false")
