@@ -1,5 +1,6 @@
 """DQN that acts on a random mix of two networks (Seo and Sung's weight duplication and weighted Q-mix)."""
 
+from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
@@ -81,15 +82,20 @@ class QMixDQN(DQN):
         # A user's policy may choose without the mix, and is then epsilon-greedy, as under DQN.
         return (actions if deterministic or has_explored else self._explore(actions)), state
 
-    def _mixed_actions(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """Choose each env's action from the two networks' Q-values."""
+    def _mixed_actions(
+        self, first: np.ndarray, second: np.ndarray, sample_all: Callable[[int], np.ndarray] | None = None
+    ) -> np.ndarray:
+        """Choose each env's action from the two networks' Q-values.
+
+        :param sample_all: a shortcut that draws every env's random action at once
+        """
         n_envs = len(first)
         share = np.random.random((n_envs, 1)) if self.mixing == "random" else _SECOND_SHARE[self.mixing]
         values = first + share * (second - first)
         if self.exploration == "epsilon_greedy":
             return self._explore(values.argmax(1))
-        for row in values:
-            row[self.action_space.sample()] += self.exploration_rate * self.one_hot_scale
+        drawn = sample_all(n_envs) if sample_all else [self.action_space.sample() for _ in range(n_envs)]
+        values[np.arange(n_envs), drawn] += self.exploration_rate * self.one_hot_scale
         return values.argmax(1)
 
     def _sync_networks(self) -> None:

@@ -112,6 +112,15 @@ def test_actions_can_be_masked_on_the_instance(algorithm, n_envs):
     assert set(np.ravel(watch.seen)) == {1, 2}
 
 
+def test_qmixs_one_hot_term_asks_a_replaced_sample():
+    model = build(QMixDQN, make_vec_env(Counter, 3), one_hot_scale=1e6, learning_starts=0)
+    model.action_space = copy.deepcopy(model.action_space)
+    model.learn(6)
+    model.action_space.sample = lambda: 2
+    model.learn(30, watch := Watch(lambda callback: callback.locals["actions"]))
+    assert set(np.ravel(watch.seen)) == {2}
+
+
 def test_a_recurrent_state_records_the_masked_action():
     model = build(RecurrentDDQN, Counter(100), learning_starts=0, gradient_steps=0, train_freq=1)
     model.predict = lambda *_, **__: (np.array([2]), None)

@@ -81,6 +81,7 @@ def assert_same_runs(make, change=None):
         (DQN, 1, {"loss": lambda values, targets: (values - targets).abs()}),
         (DQN, 1, {"policy_kwargs": {"optimizer_class": th.optim.SGD}}),
         (QMixDQN, 1, {"weight_copy": "mask"}),
+        (QMixDQN, 3, {}),
         (QMixDQN, 3, {"exploration": "epsilon_greedy", **PRIORITIZED}),
         (RecurrentDDQN, 2, {"n_steps": 2}),
         (RecurrentDDQN, 1, {"n_steps": 2, "replay_buffer_class": Unclipping, "loss": "huber"}),

@@ -61,7 +61,8 @@ class TrackedBatch:
         self._errors.append(errors := to_array(first) - to_array(second))
         weights = to_array(self.weights).reshape(errors.shape)
         if self._unclipping and clipped_at:
-            weights = weights * unclipping_weights(errors / clipped_at, self._unclipping)
+            scaled = errors if clipped_at == 1 else errors / clipped_at
+            weights = weights * unclipping_weights(scaled, self._unclipping)
 
         def on_backward(gradients: tuple[th.Tensor | None, ...], _incoming: object) -> tuple[object, ...]:
             self.report()

@@ -30,6 +30,11 @@ class Collecting:
     def __init__(self, guard: Guard, model: "DQN", env: VecEnv, buffer: ReplayBuffer) -> None:
         self._model: Any = model
         self._networks = [QFunction(guard, getattr(model, name)) for name in model._acting_networks]
+        self._sample_all = None
+        if len(self._networks) == 2 and env.num_envs > 1:
+            space = guard.attribute(model, "action_space")
+            if type(space) is spaces.Discrete and space.dtype == np.int64 and guard.is_stock(space, "sample"):
+                self._sample_all = lambda count: space.np_random.integers(space.n, size=count)
         is_bare = type(env) is DummyVecEnv and guard.is_stock(env, *_STEPPING_METHODS)
         self.step = partial(_step_in_process, env) if is_bare else lambda actions: env.step(actions)  # type: ignore[arg-type]
         # SB3's deep copy is needless if `add` changes no argument. RecurrentDDQN has more to store.
@@ -59,7 +64,8 @@ class Collecting:
         if not networks:  # RecurrentDDQN: `predict` would repeat the pass that advances the state
             actions = model._advance(model._explore)
         elif len(networks) == 2:
-            actions = model._mixed_actions(*(each.evaluate(model._last_obs) for each in networks))
+            values = [each.evaluate(model._last_obs) for each in networks]
+            actions = model._mixed_actions(*values, self._sample_all)
         elif n_envs > 1:
             actions = model._explore(networks[0].evaluate(model._last_obs).argmax(1))
         elif np.random.random() < model.exploration_rate:
