@@ -11,6 +11,7 @@ from sb3_mrm.checks import real_number, whole_number
 from sb3_mrm.rules import Partitions
 
 SCHEME_NUMBERS = ("alpha", "beta", "priority_offset", "recency")
+_NO_PRIORITIES = find_scheme("proportional")._replace(alpha=0.0)  # Until an alpha is given.
 _SMALLEST_OFFSET = 1e-30  # In the place of 0, with which a row might never be drawn again.
 
 MAX_BUFFER_SIZE = 10**9  # Observation ids have 31 bits, and a transition can need two.
@@ -65,9 +66,8 @@ class Settings(NamedTuple):
 
     def scheme_for(self, partitions: Partitions) -> Scheme:
         """The scheme that was asked for, or else the rule's, with the numbers that were given."""
-        scheme = find_scheme(partitions.scheme or "proportional" if self.scheme is None else self.scheme)
-        if self.scheme is None and partitions.scheme is None:
-            scheme = scheme._replace(alpha=0.0)
+        chosen = partitions.scheme if self.scheme is None else self.scheme
+        scheme = _NO_PRIORITIES if chosen is None else find_scheme(chosen)
         given = {name: getattr(self, name) for name in SCHEME_NUMBERS if getattr(self, name) is not None}
         return scheme._replace(**given)
 
