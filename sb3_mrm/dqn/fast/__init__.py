@@ -5,4 +5,5 @@ function asks the guard about all that the shortcut would bypass, and returns No
 """
 
 from sb3_mrm.dqn.fast.collecting import Collecting  # noqa: F401
-from sb3_mrm.dqn.fast.training import SequenceTraining, TransitionTraining, copy_to_target  # noqa: F401
+from sb3_mrm.dqn.fast.sequences import SequenceTraining  # noqa: F401
+from sb3_mrm.dqn.fast.training import TransitionTraining, copy_to_target  # noqa: F401

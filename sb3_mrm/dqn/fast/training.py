@@ -22,7 +22,7 @@ from sb3_mrm.dqn.losses import check_loss, find_loss, greedy_values, huber, mse,
 from sb3_mrm.dqn.replay import Minibatch
 
 if TYPE_CHECKING:
-    from sb3_mrm.dqn import DQN, RecurrentDDQN
+    from sb3_mrm.dqn import DQN
 
 # The arguments of a step's loss function, before the unclipping, and the handles of its rows.
 Steps = Iterator[tuple[tuple[Any, ...], np.ndarray | None]]
@@ -111,7 +111,7 @@ class TransitionTraining(Training):
             batches = [Minibatch(*rows, model.gamma) for rows in zip(*fields, strict=True)]  # type: ignore[call-arg]
         else:
             batches = [model._augmented(draw(buffer, batch_size, env, model.gamma)) for _ in range(count)]
-        target_qs = self._target.detached(_join([batch.next_observations for batch in batches]))
+        target_qs = self._target.detached(join([batch.next_observations for batch in batches]))
         parts = target_qs.chunk(count) if count > 1 else [target_qs]
         for batch, target_q in zip(batches, parts, strict=True):
             online_q = None
@@ -136,26 +136,9 @@ class TransitionTraining(Training):
         return td_loss(self._row_loss, values, targets, weights, unclipping), targets - values.detach()
 
 
-class SequenceTraining(Training):
-    _model: "RecurrentDDQN"
-
-    def __init__(self, guard: Guard, model: "RecurrentDDQN") -> None:
-        super().__init__(guard, model, lambda *arguments: model._loss(*arguments))
-
-    def _steps(self, buffer: PartitionedReplayBuffer, batch_size: int, count: int) -> Steps:
-        model, axes = self._model, {"observations": 1, "actions": 1, "states": 0, "burned_in": 0}
-        batches = [buffer.draw_sequences(batch_size, model._vec_normalize_env) for _ in range(count)]
-        inputs = {name: _join([getattr(each, name) for each in batches], axis) for name, axis in axes.items()}
-        with th.no_grad():
-            target_qs = model._unroll(model.q_net_target, batches[0]._replace(**inputs))
-        reward_scale = th.tensor(model.reward_scale)  # a number would be compiled in
-        for batch, target_q in zip(batches, target_qs.chunk(count, 1), strict=True):
-            yield (batch, target_q, reward_scale), batch.handles if buffer.prioritized else None
-
-
-def _join(parts: list[Any], axis: int = 0) -> Any:
+def join(parts: list[Any], axis: int = 0) -> Any:
     if isinstance(parts[0], dict):
-        return {key: _join([part[key] for part in parts], axis) for key in parts[0]}
+        return {key: join([part[key] for part in parts], axis) for key in parts[0]}
     return th.cat(parts, axis) if len(parts) > 1 else parts[0]
 
 
