@@ -1,14 +1,14 @@
 """The one replay engine: close a window, label it, queue it; split a batch by quota, draw it."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from sb3_mrm.buffers.queues import ADDED, STORED, QueueArrays, Queues, has_room, push
-from sb3_mrm.buffers.records import IDS, Layout, make_layout, make_workspace, record_dtype
+from sb3_mrm.buffers.records import IDS, Column, Layout, make_layout, make_workspace, record_dtype
 from sb3_mrm.buffers.sampling.priorities import Priorities
 from sb3_mrm.buffers.sampling.sampler import Choice, Sampler
 from sb3_mrm.buffers.settings import Settings
@@ -35,9 +35,9 @@ class Engine:
         capacity: int,
         n_envs: int,
         observation_space: spaces.Space,
-        action_space: spaces.Space,
+        columns: Sequence[Column],
     ) -> None:
-        self.columns = columns = settings.columns(action_space)
+        self.columns = columns
         self.layout = layout = make_layout(
             settings.n_steps, settings.sequence_length, settings.burn_in, columns
         )
@@ -45,7 +45,9 @@ class Engine:
         whole_number("n_envs times the steps in a window", open_steps, 1, MAX_OPEN_STEPS)
         self.record_dtype, self.action_bytes = record_dtype(layout, columns), layout.columns["bytes"].item(0)
         scheme = settings.scheme_for(partitions)
-        self.pool = ObservationPool(observation_space, expected_rows=capacity + 4 * n_envs)
+        self.pool = ObservationPool(
+            observation_space, capacity + 4 * n_envs, settings.compression, settings.storage_dir
+        )
         self.labeller = partitions.labeller.with_state(partitions.labeller.state())
         self.queues = Queues(layout, capacity, partitions, scheme.alpha > 0, scheme.recency)
         self.sampler = Sampler(partitions, scheme, settings.bias_correction, settings.beta_steps)
@@ -62,6 +64,11 @@ class Engine:
     @property
     def stored(self) -> int:
         return self.queues.arrays.totals.item(STORED)
+
+    @property
+    def nbytes(self) -> int:
+        arrays = *self.queues.arrays, *self.queues.arrays.forest, *self._windows.arrays
+        return self.pool.nbytes + sum(each.nbytes for each in arrays if isinstance(each, np.ndarray))
 
     @property
     def last_slots(self) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The two public buffers: SB3's interface to the engine."""
 
 import copy
-import warnings
+import os
 from collections import Counter
 from collections.abc import Iterable
 from functools import partial
@@ -14,22 +14,18 @@ import torch as th
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
-from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_mrm.buffers import saving
 from sb3_mrm.buffers.batches import Batch, Convert, SequenceBatch, gather, to_array
 from sb3_mrm.buffers.engine import Engine
-from sb3_mrm.buffers.records import make_workspace
+from sb3_mrm.buffers.records import Column
 from sb3_mrm.buffers.sampling.sampler import Choice, whole_partition
 from sb3_mrm.buffers.sampling.schemes import PriorityFunction
-from sb3_mrm.buffers.sb3.adapter import CANNOT_WEIGH, TrackedBatch
-from sb3_mrm.buffers.sb3.arrays import SB3Arrays
-from sb3_mrm.buffers.sb3.fit import follow_model
 from sb3_mrm.buffers.sb3.rows import steps_of
+from sb3_mrm.buffers.sb3.samples import HOLDS_SEQUENCES, SB3Samples
 from sb3_mrm.buffers.settings import MAX_BUFFER_SIZE, MAX_ENVS, Settings
 from sb3_mrm.buffers.steps import Infos, Observations
 from sb3_mrm.callers import caller
@@ -38,19 +34,10 @@ from sb3_mrm.rules import Label, Rule, Shares, resolve_partitions
 from sb3_mrm.rules.labeller import plain_label
 from sb3_mrm.rules.partitions import ordered_shares
 
-Samples = ReplayBufferSamples | DictReplayBufferSamples
-
 _SB3_ARGUMENTS = (
     *("buffer_size", "observation_space", "action_space", "device", "n_envs"),
     *("optimize_memory_usage", "handle_timeout_termination"),
 )
-_HOLDS_SEQUENCES = "This buffer holds sequences. Use draw_sequences(), or RecurrentDDQN."
-_PICKS_OTHER_ROWS = (
-    "This _get_samples() picks rows or envs itself, or gives no discounts, which would undo the quotas, "
-    "priorities or n-step returns. Start from super()._get_samples(batch_inds, env), or give the buffer "
-    "rule='uniform' and no other setting."
-)
-_MOST_BATCHES_UNWEIGHTED = 4
 _CPU = th.device("cpu")
 
 
@@ -58,7 +45,7 @@ def _setting(name: str, source: str = "_settings") -> Any:
     return property(attrgetter(f"{source}.{name}"), doc="Fixed when the buffer is built.")
 
 
-class PartitionedReplayBuffer(SB3Arrays):
+class PartitionedReplayBuffer(SB3Samples):
     """Replay split into partitions, each with a quota of every batch.
 
     The positional arguments are those of SB3's ``ReplayBuffer``. Each observation is stored once,
@@ -84,6 +71,8 @@ class PartitionedReplayBuffer(SB3Arrays):
     :param sequence_length: Store sequences of this many learning steps, for :meth:`draw_sequences`.
     :param burn_in: Steps kept before each sequence, at most ``sequence_length``.
     :param state_size: Length of the recurrent state kept with each sequence.
+    :param compression: ``"auto"`` compresses images, without loss, where that pays; ``"none"`` never does.
+    :param storage_dir: A folder for files that hold the observations, in the place of memory.
     """
 
     bias_correction: float = _setting("bias_correction")
@@ -95,6 +84,8 @@ class PartitionedReplayBuffer(SB3Arrays):
     sequence_length: int | None = _setting("sequence_length")
     burn_in: int = _setting("burn_in")
     state_size: int = _setting("state_size")
+    compression: str = _setting("compression")
+    storage_dir: str | None = _setting("storage_dir")
 
     def __init__(
         self,
@@ -121,6 +112,8 @@ class PartitionedReplayBuffer(SB3Arrays):
         sequence_length: int | None = None,
         burn_in: int = 0,
         state_size: int = 0,
+        compression: str = "auto",
+        storage_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         subclass_attributes = set(vars(self))
         # SB3's constructors are skipped: they allocate their own storage and assign pos and full.
@@ -134,7 +127,7 @@ class PartitionedReplayBuffer(SB3Arrays):
         self.handle_timeout_termination = handle_timeout_termination
         self._settings = Settings(
             *(bias_correction, scheme, alpha, beta, beta_steps, priority_offset, recency),
-            *(n_steps, gamma, sequence_length, burn_in, state_size),
+            *(n_steps, gamma, sequence_length, burn_in, state_size, compression, storage_dir),
         ).checked()
         self._rule = rule
         self._partitions = resolve_partitions(rule, quotas, capacities, observation_space, action_space)
@@ -142,16 +135,25 @@ class PartitionedReplayBuffer(SB3Arrays):
         self._engine = self._new_engine(self.buffer_size * self.n_envs)
         # SB3 gives a buffer no seed, but seeds NumPy's global generator just before building it.
         self._engine.sampler.arrays.random_state[0] = np.random.randint(2**64, dtype=np.uint64)
-        self._weighing_model_id = 0  # Of the last model whose loss took the weights.
-        self._batches_unweighted = 0
         self._engine_lock = RLock()
-        self._for_override: tuple[np.ndarray, VecNormalize | None, Samples] | None = None
+        self._start_sampling()
+        self.track_td_errors = False
         self._copies = Counter[int]()  # By the state of the random stream.
         self._own_attributes = vars(self).keys() - subclass_attributes | {"_own_attributes"}
 
     def _new_engine(self, capacity: int) -> Engine:
-        both_spaces = self.observation_space, self.action_space
-        return Engine(self._settings, self._partitions, capacity, self.n_envs, *both_spaces)
+        return Engine(
+            self._settings, self._partitions, capacity, self.n_envs, self.observation_space, self._columns()
+        )
+
+    def _columns(self) -> list[Column]:
+        return self._settings.columns(self.action_space)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of memory that the contents take, with all bookkeeping."""
+        with self._engine_lock:
+            return self._engine.nbytes
 
     @property
     def rule(self) -> Rule | str:
@@ -189,6 +191,11 @@ class PartitionedReplayBuffer(SB3Arrays):
     def weighted(self) -> bool:
         """Whether a batch's weights can differ from 1."""
         return self._scheme.alpha > 0 or self._settings.bias_correction > 0
+
+    @property
+    def wants_td_errors(self) -> bool:
+        """Whether :meth:`update_priorities` has a use for errors: as priorities, or for :meth:`stats`."""
+        return self._scheme.alpha > 0 or self.track_td_errors
 
     @property
     def beta(self) -> float:
@@ -261,72 +268,6 @@ class PartitionedReplayBuffer(SB3Arrays):
             emptied.carry_on_from(self._engine)
             self._engine = emptied
 
-    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Samples:  # type: ignore[override]
-        """SB3's interface. Weights and priorities reach a stock algorithm's loss through the rewards."""
-        model = caller(OffPolicyAlgorithm, "train")
-        if model is not None and model.replay_buffer is self:
-            follow_model(self, model)
-        # An algorithm that leaves PyTorch, as SBX does, drops the tracked rewards without a trace.
-        if model is not None and id(model) != self._weighing_model_id and self.weighted:
-            self._batches_unweighted += 1
-            if self._batches_unweighted > _MOST_BATCHES_UNWEIGHTED:
-                self._batches_unweighted = 0
-                self._do_without_weights(CANNOT_WEIGH)
-        if getattr(self._get_samples, "__func__", None) is not _OWN_GET_SAMPLES:
-            return self._sample_through_override(batch_size, env, id(model))
-        batch = self.draw(batch_size, env)
-        if not self.weighted:
-            return self._as_samples(batch, batch.rewards)
-        return self._as_samples(batch, TrackedBatch(self, batch, id(model)).track(batch.rewards))
-
-    def _do_without_weights(self, refusal: str) -> None:
-        """Refuse to drop weights that were asked for. Priorities that came with the rule give way."""
-        if self._settings.scheme or self._settings.alpha or self._settings.bias_correction:
-            raise RuntimeError(refusal)
-        with self._engine_lock:
-            if self._engine.priorities.reports:  # Before that, every weight is 1.
-                self._engine.priorities.give_up(self._engine.queues)
-                warnings.warn(
-                    "A loss cannot take the buffer's weights, so it drops its priorities.", stacklevel=1
-                )
-
-    def _as_samples(self, batch: Batch[th.Tensor], rewards: th.Tensor) -> Samples:
-        samples: Any = DictReplayBufferSamples if self._engine.pool.is_dict else ReplayBufferSamples
-        return samples(*batch[:4], rewards, batch.discounts)
-
-    def _sample_through_override(self, batch_size: int, env: VecNormalize | None, model_id: int) -> Samples:
-        """SB3's indices name no env, so the batch that was drawn waits for the override to ask for it."""
-        with self._engine_lock:
-            batch = self.draw(batch_size, env)
-            rows = self._rows_of(self._engine.last_slots)
-            self._for_override = rows.copy(), env, self._as_samples(batch, batch.rewards)
-            try:
-                samples = self._get_samples(rows, env=env)
-            finally:
-                was_taken, self._for_override = self._for_override is None, None
-        is_as_drawn = was_taken or (self.n_envs == 1 and th.equal(samples.actions, batch.actions))
-        has_quotas = len(self.labels) > 1 and not self._partitions.follows_stream
-        if (has_quotas and not is_as_drawn) or (self.n_steps > 1 and samples.discounts is None):
-            raise RuntimeError(_PICKS_OTHER_ROWS)
-        if self.weighted and is_as_drawn:
-            return samples._replace(rewards=TrackedBatch(self, batch, model_id).track(samples.rewards))
-        if self.weighted:
-            self._do_without_weights(_PICKS_OTHER_ROWS)
-        return samples
-
-    def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Samples:  # type: ignore[override]
-        with self._engine_lock:
-            if (drawn := self._for_override) and env is drawn[1] and np.array_equal(batch_inds, drawn[0]):
-                self._for_override = None
-                return drawn[2]
-            if self._settings.sequence_length is not None:
-                raise ValueError(_HOLDS_SEQUENCES)
-            work = make_workspace(self._engine.layout, len(batch_inds))
-            work.slots[:] = self._slots_in(np.asarray(batch_inds))
-            unused = work.slots  # For weights, handles and partitions, which SB3's samples lack.
-            batch = self._gather((self._engine.queues.arrays.records, work, unused, unused, unused), env)
-        return self._as_samples(batch, batch.rewards)
-
     def draw(self, batch_size: int, env: VecNormalize | None = None, *, batches: int = 1) -> Batch[th.Tensor]:
         """A batch for a training loop of your own, with its weights, handles and partitions.
 
@@ -334,7 +275,7 @@ class PartitionedReplayBuffer(SB3Arrays):
         :param batches: Join this many batches, each split by quota on its own.
         """
         if self._settings.sequence_length is not None:
-            raise ValueError(_HOLDS_SEQUENCES)
+            raise ValueError(HOLDS_SEQUENCES)
         with self._engine_lock:
             return self._gather(self._engine.choose(batch_size, batches), env)
 
@@ -439,9 +380,6 @@ class PartitionedReplayBuffer(SB3Arrays):
         return copy.deepcopy(self)  # Two engines on one pool would overwrite each other's rows.
 
 
-_OWN_GET_SAMPLES = PartitionedReplayBuffer._get_samples
-
-
 class PrioritizedReplayBuffer(PartitionedReplayBuffer):
     """Prioritized replay in one partition: Schaul's by default, or LAP with ``scheme="lap"``.
 
@@ -459,7 +397,7 @@ class PrioritizedReplayBuffer(PartitionedReplayBuffer):
         handle_timeout_termination: bool = True,
         *,
         scheme: PriorityFunction | str | None = None,
-        **kwargs: float | None,
+        **kwargs: Any,
     ) -> None:
         if refused := sorted(kwargs.keys() & {"rule", "quotas", "capacities", "bias_correction"}):
             raise ValueError(

@@ -1,5 +1,6 @@
 """A buffer's checked settings."""
 
+import os
 from typing import NamedTuple
 
 import numpy as np
@@ -7,10 +8,11 @@ from gymnasium import spaces
 
 from sb3_mrm.buffers.records import EACH_STEP, FIRST_STEP, Column
 from sb3_mrm.buffers.sampling.schemes import PriorityFunction, Scheme, find_scheme
-from sb3_mrm.checks import real_number, whole_number
+from sb3_mrm.checks import real_number, suggestion, whole_number
 from sb3_mrm.rules import Partitions
 
 SCHEME_NUMBERS = ("alpha", "beta", "priority_offset", "recency")
+COMPRESSIONS = ("auto", "none")
 _NO_PRIORITIES = find_scheme("proportional")._replace(alpha=0.0)  # Until an alpha is given.
 _SMALLEST_OFFSET = 1e-30  # In the place of 0, with which a row might never be drawn again.
 
@@ -35,6 +37,8 @@ class Settings(NamedTuple):
     sequence_length: int | None
     burn_in: int
     state_size: int
+    compression: str
+    storage_dir: str | os.PathLike[str] | None
 
     def checked(self) -> "Settings":
         length = self.sequence_length
@@ -56,6 +60,8 @@ class Settings(NamedTuple):
             length,
             whole_number("burn_in (at most sequence_length)", self.burn_in, 0, length or 0),
             whole_number("state_size", self.state_size, 0, MAX_STATE_SIZE),
+            _compression(self.compression),
+            _folder(self.storage_dir),
         )
         if settings.gamma is None and (settings.n_steps > 1 or length is not None):
             raise ValueError(
@@ -81,3 +87,19 @@ class Settings(NamedTuple):
 
 def _if_given(name: str, value: float | None, low: float, high: float) -> float | None:
     return None if value is None else real_number(name, value, low, high)
+
+
+def _compression(name: object) -> str:
+    if not isinstance(name, str) or name.lower() not in COMPRESSIONS:
+        raise ValueError(
+            f"compression must be 'auto' or 'none', not {name!r}.{suggestion(name, COMPRESSIONS)}"
+        )
+    return name.lower()
+
+
+def _folder(path: object) -> str | None:
+    if path is None:
+        return None
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise ValueError(f"storage_dir must be the path of a folder, not {path!r}.")
+    return os.path.abspath(os.path.expanduser(path))

@@ -110,7 +110,7 @@ def _fixed_settings(buffer: Any, saved: Any) -> dict[str, object]:
         settings |= {"labels": set(buffer.labels), "capacities": buffer.capacities}
         settings |= buffer._settings._asdict() | {name: getattr(scheme, name) for name in SCHEME_NUMBERS}
         settings["scheme"] = _fingerprint(scheme.priority), scheme.unclips
-        del settings["gamma"]
+        del settings["gamma"], settings["compression"], settings["storage_dir"]
         if scheme.priority_offset is None:
             del settings["priority_offset"]
     return settings

@@ -1,6 +1,7 @@
 """Gives each observation an id with a reference count, and types the bytes that a storage keeps."""
 
 import math
+import os
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,12 +55,22 @@ def fields_of(space: spaces.Space) -> list[Field]:
 
 
 class ObservationPool:
-    def __init__(self, space: spaces.Space, expected_rows: int) -> None:
+    def __init__(
+        self,
+        space: spaces.Space,
+        expected_rows: int,
+        compression: str,
+        storage_dir: str | os.PathLike[str] | None,
+    ) -> None:
         self.fields = fields_of(space)
         self.is_dict = isinstance(space, spaces.Dict)
         self.row_bytes = sum(field.size for field in self.fields)
         self.storage: Storage = PlainStorage(self.row_bytes, expected_rows)
         self.arrays = PoolArrays(np.zeros(0, np.int32), np.zeros(0, np.int32), np.zeros(2, np.int64))
+
+    @property
+    def nbytes(self) -> int:
+        return self.arrays.references.nbytes * 2 + self.arrays.counts.item(USED) * self.row_bytes
 
     def make_room(self, count: int) -> None:
         """See to it that ``count`` more ids can be acquired."""
