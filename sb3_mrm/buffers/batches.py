@@ -10,7 +10,16 @@ from stable_baselines3.common.vec_env import VecNormalize
 from typing_extensions import NamedTuple  # Unlike typing's in Python 3.10, it can be generic.
 
 from sb3_mrm.buffers.engine import Engine
-from sb3_mrm.buffers.records import BURNED_IN, TERMINATED, TRUNCATED, n_step_returns, unpack
+from sb3_mrm.buffers.records import (
+    BURNED_IN,
+    LENGTH,
+    TERMINATED,
+    TRUNCATED,
+    Layout,
+    Workspace,
+    n_step_returns,
+    unpack,
+)
 from sb3_mrm.buffers.sampling.sampler import Choice
 from sb3_mrm.buffers.storage.pool import Arrays
 
@@ -75,14 +84,21 @@ def gather(
     gamma: float | None,
     handle_timeouts: bool,
     convert: Convert,
+    trim: bool = False,
 ) -> Any:
-    """A :class:`Batch` or a :class:`SequenceBatch`, with ``convert`` applied to its arrays."""
+    """A :class:`Batch` or a :class:`SequenceBatch`, with ``convert`` applied to its arrays.
+
+    :param trim: Leave out the last steps, as far as they are padding in every sequence.
+    """
     records, work, weights, handles, partitions = choice
     layout, rows = engine.layout, len(handles)
+    if trim:
+        layout, work = _up_to(records[work.slots, LENGTH].max().item(), layout, work)
     actions = np.empty((layout.action_count * rows, engine.action_bytes), np.uint8)
     unpack(layout, records, work, actions)
     actions = actions.view(engine.columns[0].dtype)
-    observations = engine.pool.take(work.ids)
+    ids, repeats = _without_padding(work.ids, rows) if layout.is_sequence else (work.ids, None)
+    observations = engine.pool.take(ids)
     if env is not None:
         observations = env.normalize_obs(observations)
         # Step by step, before summing, because normalising also clips.
@@ -93,6 +109,8 @@ def gather(
     n_step_returns(layout, work, 1.0 if gamma is None else gamma, done_flags, returns)
 
     if layout.is_sequence:
+        if repeats is not None:
+            observations = map_observations(lambda part: part.take(repeats, 0), observations)
         steps = np.arange(layout.stride)[:, None]
         by_step = returns.reshape(3, layout.stride, rows)
         return SequenceBatch(
@@ -121,6 +139,29 @@ def gather(
     discounts = None if gamma is None else convert(returns[2])
     fields = first, convert(actions), last, dones, rewards, discounts, convert(weights), handles, partitions
     return tuple.__new__(Batch, fields)  # Twice as quick as Batch(*fields).
+
+
+def _up_to(span: int, layout: Layout, work: Workspace) -> tuple[Layout, Workspace]:
+    """What reads only the burn-in and ``span`` more steps of each sequence."""
+    steps, rows = layout.burn_in + span, len(work.slots)
+    return (
+        layout._replace(stride=min(layout.stride, span), span=span, id_count=steps + 1, action_count=steps),
+        work._replace(ids=work.ids[: (steps + 1) * rows], rewards=work.rewards[:steps]),
+    )
+
+
+def _without_padding(ids: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray | None]:
+    """The ids to decode and, if there is padding, which of them each of ``ids`` is.
+
+    Padding repeats its neighbour's id, and a step never does.
+    """
+    by_step = ids.reshape(-1, rows)
+    is_new = np.ones(by_step.shape, bool)
+    is_new[1:] = by_step[1:] != by_step[:-1]
+    if is_new.all():
+        return ids, None
+    positions = is_new.cumsum().reshape(by_step.shape) - 1
+    return by_step[is_new], np.maximum.accumulate(positions * is_new).ravel()
 
 
 def map_observations(function: Convert, observations: Arrays) -> Arrays:
