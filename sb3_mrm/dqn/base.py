@@ -23,6 +23,8 @@ from sb3_mrm.dqn.fast.guard import FastPath
 from sb3_mrm.dqn.gru_policies import MlpGruPolicy
 from sb3_mrm.dqn.loop import TrainingLoop, epsilon_schedule
 from sb3_mrm.dqn.losses import LOSSES, Loss, find_loss
+from sb3_mrm.dqn.policies.policies import EXTENDED
+from sb3_mrm.dqn.policies.precision import check_bfloat16, check_uses_bfloat16
 from sb3_mrm.dqn.settings import as_interval, choice, within_limits
 from sb3_mrm.dqn.symmetries import Augment, check_symmetry
 from sb3_mrm.files import reading, save_whole
@@ -39,6 +41,7 @@ class BaseDQN(TrainingLoop):
     loss: Loss | str
     weight_init: str
     compile: bool
+    bfloat16: bool
     augment: Augment | str | None
     format_version: int
     _augment_found: tuple[Augment | str | None, Augment | None] = (None, None)
@@ -82,7 +85,7 @@ class BaseDQN(TrainingLoop):
         if find_loss(self.loss) is LOSSES.get(str(self.loss).lower()):
             self.loss = str(self.loss).lower()
         self.weight_init = choice("weight_init", self.weight_init, ("default", "glorot"))
-        for name in ("double_q", "compile", "fast"):
+        for name in ("double_q", "compile", "fast", "bfloat16"):
             setattr(self, name, choice(name, getattr(self, name), (False, True)))
         if self.compile and not self.fast:
             raise ValueError("compile=True is a shortcut, which fast=False rules out: leave one of them out")
@@ -119,7 +122,19 @@ class BaseDQN(TrainingLoop):
     def _policy_to_build(self) -> type[DQNPolicy]:
         if issubclass(self.policy_class, MlpGruPolicy):
             raise ValueError(f"{self.policy_class.__name__} needs RecurrentDDQN, not {type(self).__name__}")
-        return self.policy_class  # type: ignore[return-value]
+        return EXTENDED.get(self.policy_class, self.policy_class)  # type: ignore[arg-type]
+
+    def _build_policy(self) -> DQNPolicy:
+        policy_class, kwargs = self._policy_to_build(), self.policy_kwargs
+        if "bfloat16" in kwargs:
+            raise ValueError("bfloat16 is a setting of the algorithm: move it out of policy_kwargs")
+        if self.bfloat16:
+            check_bfloat16(policy_class, self.device)
+            kwargs = kwargs | {"bfloat16": True}
+        policy = policy_class(self.observation_space, self.action_space, self.lr_schedule, **kwargs)  # type: ignore[arg-type]
+        if self.bfloat16:
+            check_uses_bfloat16(policy.q_net)
+        return policy.to(self.device)
 
     def _setup_model(self) -> None:
         """SB3's, except that the policy comes first: a buffer of sequences needs the size of its state."""
@@ -129,7 +144,7 @@ class BaseDQN(TrainingLoop):
         self._fast_path = FastPath()
         self.exploration_schedule = epsilon_schedule(self, self.exploration_initial_eps)
         spaces = self.observation_space, self.action_space
-        self.policy = self._policy_to_build()(*spaces, self.lr_schedule, **self.policy_kwargs).to(self.device)  # type: ignore[arg-type]
+        self.policy = self._build_policy()
         self._create_aliases()
         if self.weight_init == "glorot":
             self.q_net.apply(_glorot_init)

@@ -34,6 +34,7 @@ class DQN(BaseDQN):
     :param augment: maps a batch's observations, actions and next observations to others that the task's
         symmetries make equally true; a function, or its dotted import path
     :param fast: take shortcuts where they give the same results; False runs public PyTorch and SB3 calls only
+    :param bfloat16: run the features extractor in bfloat16, which is quicker on images and less exact
     """
 
     def __init__(
@@ -71,6 +72,7 @@ class DQN(BaseDQN):
         compile: bool = False,
         augment: Augment | str | None = None,
         fast: bool = True,
+        bfloat16: bool = False,
     ) -> None:
         given: dict[str, Any] = locals() | {"_init_setup_model": False}
         super().__init__(**{name: given[name] for name in _SB3_ARGUMENTS if name in given})
@@ -80,6 +82,7 @@ class DQN(BaseDQN):
         self.compile = compile
         self.augment = augment
         self.fast = fast
+        self.bfloat16 = bfloat16
         self.format_version = FORMAT_VERSION
         if _init_setup_model:
             vars(self).update(within_limits(vars(self)))

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 import torch as th
 from stable_baselines3.common.type_aliases import PyTorchObs
-from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolicy
+from stable_baselines3.dqn.policies import DQNPolicy
+
+from sb3_mrm.dqn.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 
 
-class QMixPolicy(DQNPolicy):
-    """SB3's ``DQNPolicy``, greedy in a mix of two networks' Q-values."""
+class QMixPolicy(MlpPolicy):
+    """DQN's policy, greedy in a mix of two networks' Q-values."""
 
     second_share: th.Tensor
     # While the model explores, this chooses the actions from the two networks' Q-values.
