@@ -1,8 +1,9 @@
 """Finds who is calling, since SB3 tells a buffer nothing of its model or its env."""
 
 import sys
+from traceback import walk_stack
 from types import FrameType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -14,4 +15,21 @@ def caller(kind: type[T], *methods: str) -> T | None:
         if frame.f_code.co_name in methods and isinstance(found := frame.f_locals.get("self"), kind):
             return found
         frame = frame.f_back
+    return None
+
+
+def local_variables(owner: object, method: str) -> dict[str, Any]:
+    """Those of the nearest running call of that method of ``owner``, or none."""
+    for frame, _ in walk_stack(sys._getframe(1)):
+        if frame.f_code.co_name == method and frame.f_locals.get("self") is owner:
+            return frame.f_locals
+    return {}
+
+
+def direct_caller(called: object, kind: type[T], *methods: str) -> T | None:
+    """As :func:`caller`, but only if no method of a third object runs between it and ``called``'s."""
+    for frame, _ in walk_stack(sys._getframe(1)):
+        found = frame.f_locals.get("self", called)
+        if found is not called:
+            return found if frame.f_code.co_name in methods and isinstance(found, kind) else None
     return None

@@ -33,7 +33,6 @@ _SMALLEST_CNN_IMAGE = 36
 _CLASS_ARGUMENTS = {"activation_fn", "features_extractor_class", "optimizer_class"}
 _LISTS_OF_CLASSES = {"env_wrapper", "vec_env_wrapper", "callback"}
 _READ_HERE = {"policy", "noise_type", "noise_std"}
-_OWN_LOSS = ("qrdqn", "tqc")
 
 
 class BlockManager(ExperimentManager):
@@ -135,12 +134,6 @@ class BlockManager(ExperimentManager):
             raise self.block.location_of("frame_stack").error(
                 "with 'normalize', SB3 would store single frames in the buffer. Stack them first, with "
                 "'env_wrapper: [gymnasium.wrappers.FrameStackObservation: {stack_size: 4}]'."
-            )
-        has_scheme = kwargs.get("scheme") or self.block.is_prioritized
-        prioritized = has_scheme if kwargs.get("alpha") is None else kwargs["alpha"]
-        if (prioritized or kwargs.get("bias_correction")) and self.algo in _OWN_LOSS:
-            raise self.block.location_of("replay_buffer_class").error(
-                f"{self.algo} has its own loss, and cannot use priorities or bias_correction."
             )
         if self.block.is_partitioned:
             given = kwargs.get("rule", "auto"), kwargs.get("quotas"), kwargs.get("capacities")

@@ -10,6 +10,7 @@ import torch as th
 from gymnasium import spaces
 from pandas import read_csv
 from sb3_contrib import QRDQN, TQC, CrossQ
+from sb3_contrib.common.utils import quantile_huber_loss
 from stable_baselines3 import DDPG, DQN, SAC, TD3
 from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -21,7 +22,7 @@ from torch.nn import functional as F
 import sb3_mrm
 from sb3_mrm import PartitionedReplayBuffer, PartitionStatsCallback, PrioritizedReplayBuffer
 from sb3_mrm.buffers.sb3.adapter import TrackedBatch
-from tests.buffers.streams import assert_same, fill, make, snapshot
+from tests.buffers.streams import add, assert_same, fill, make, snapshot
 from tests.buffers.test_against_sb3 import OBSERVATIONS, noise_env
 
 
@@ -33,7 +34,7 @@ def build(algorithm, env=None, buffer=PartitionedReplayBuffer, policy="MlpPolicy
         env,
         replay_buffer_class=buffer,
         replay_buffer_kwargs=keywords,
-        policy_kwargs={"net_arch": [16]},
+        policy_kwargs={"net_arch": [16]} | ({"n_quantiles": 7} if issubclass(algorithm, QRDQN | TQC) else {}),
         **options,
     )
 
@@ -94,7 +95,55 @@ class ExplicitSAC(SAC):
         polyak_update(self.critic.parameters(), self.critic_target.parameters(), self.tau)
 
 
-@pytest.mark.parametrize(("stock", "explicit", "steps"), [(DQN, ExplicitDQN, 600), (SAC, ExplicitSAC, 90)])
+def quantile_losses(estimates, targets):
+    """Dabney et al.'s loss for each row and estimated quantile, from (..., N) and (..., M)."""
+    levels = (th.arange(estimates.shape[-1]) + 0.5)[:, None] / estimates.shape[-1]
+    estimates, targets = th.broadcast_tensors(estimates[..., None], targets[..., None, :])
+    huber = F.huber_loss(estimates, targets, reduction="none")
+    return (th.where(targets < estimates, 1 - levels, levels) * huber).mean(-1)
+
+
+class ExplicitQRDQN(QRDQN):
+    def train(self, gradient_steps, batch_size):
+        self.replay_buffer.set_progress(1 - self._current_progress_remaining)
+        batch, rows = self.replay_buffer.draw(batch_size), th.arange(batch_size)
+        with th.no_grad():
+            following = self.quantile_net_target(batch.next_observations)
+            targets = target_of(self, batch, following[rows, :, following.mean(1).argmax(1)])
+        estimates = self.quantile_net(batch.observations)[rows, :, batch.actions[:, 0]]
+        losses = quantile_losses(estimates, targets).sum(1, keepdim=True)
+        step(self.policy.optimizer, (losses * batch.weights).mean())
+        self.replay_buffer.update_priorities(batch.handles, targets.mean(1) - estimates.mean(1))
+
+
+class ExplicitTQC(TQC):
+    def train(self, gradient_steps, batch_size):
+        self.replay_buffer.set_progress(1 - self._current_progress_remaining)
+        batch = self.replay_buffer.draw(batch_size)
+        actions, log_odds = self.actor.action_log_prob(batch.observations)
+        temperature = self.log_ent_coef.detach().exp()
+        step(
+            self.ent_coef_optimizer,
+            -(self.log_ent_coef * (log_odds[:, None] + self.target_entropy).detach()).mean(),
+        )
+        with th.no_grad():
+            next_actions, next_log_odds = self.actor.action_log_prob(batch.next_observations)
+            pooled = self.critic_target(batch.next_observations, next_actions).flatten(1).sort().values
+            targets = target_of(self, batch, pooled[:, :-4] - temperature * next_log_odds[:, None])[:, None]
+        estimates = self.critic(batch.observations, batch.actions)
+        losses = quantile_losses(estimates, targets).mean(2)
+        step(self.critic.optimizer, (losses * batch.weights).mean())
+        errors = (targets.mean(2) - estimates.mean(2)).abs().mean(1)
+        self.replay_buffer.update_priorities(batch.handles, errors)
+        values = self.critic(batch.observations, actions).mean(2).mean(1, keepdim=True)
+        step(self.actor.optimizer, (temperature * log_odds[:, None] - values).mean())
+        polyak_update(self.critic.parameters(), self.critic_target.parameters(), self.tau)
+
+
+@pytest.mark.parametrize(
+    ("stock", "explicit", "steps"),
+    [(DQN, ExplicitDQN, 600), (SAC, ExplicitSAC, 90), (QRDQN, ExplicitQRDQN, 200), (TQC, ExplicitTQC, 60)],
+)
 @pytest.mark.parametrize(
     "keywords",
     [
@@ -109,6 +158,22 @@ def test_stock_training_equals_an_explicit_loop(stock, explicit, steps, keywords
     th.testing.assert_close(ours.policy.state_dict(), oracle.policy.state_dict(), rtol=1e-6, atol=1e-7)
     np.testing.assert_allclose(all_priorities(ours), all_priorities(oracle), rtol=1e-5)
     assert ours.replay_buffer.draw(16).weights.std() > 0
+
+
+def test_the_default_leaves_the_quantiles_of_a_bet_where_they_are():
+    """It pays 1, but loses 50 one time in five. The tenth percentile is a loss, and the median is not."""
+    buffer = make(500, beta=1)
+    for row in range(500):
+        add(buffer, 0, reward=1 if row % 5 else -50, done=True)
+    levels, quantiles = th.tensor([[0.1], [0.3], [0.5], [0.9]]), th.zeros(4, requires_grad=True)
+    optimizer = th.optim.Adam([quantiles])
+    for rate in np.geomspace(2, 0.05, 200):
+        optimizer.param_groups[0]["lr"] = rate
+        step(optimizer, quantile_huber_loss(quantiles.expand(256, 4), buffer.sample(256).rewards, levels))
+    assert buffer.stats()[0]["prioritized"]
+    # Within 1 of an outcome the Huber loss is quadratic, and the pulls of the two outcomes balance here.
+    balanced = [-50 + 0.08 / 0.18, 1 - 0.14 / 0.24, 1 - 0.1 / 0.4, 1 - 0.02 / 0.72]
+    assert quantiles.tolist() == pytest.approx(balanced, abs=0.15)
 
 
 @pytest.mark.parametrize("algorithm", [DQN, QRDQN, SAC, TD3, DDPG, TQC, CrossQ])
@@ -129,22 +194,38 @@ class LeavesPyTorch(DQN):
         self.replay_buffer.sample(batch_size).rewards.numpy()
 
 
-@pytest.mark.parametrize("algorithm", [QRDQN, TQC, LeavesPyTorch])
+class OwnLoss(DQN):
+    def train(self, gradient_steps, batch_size):
+        batch = self.replay_buffer.sample(batch_size)
+        ((self.q_net(batch.observations).gather(1, batch.actions) - batch.rewards) ** 2).mean().backward()
+
+
+@pytest.mark.parametrize("algorithm", [OwnLoss, LeavesPyTorch])
 @pytest.mark.parametrize("keywords", [{"alpha": 0.6}, {"bias_correction": 1}, {"scheme": "auto"}])
 def test_algorithms_that_cannot_take_weights_fail_in_their_first_updates(algorithm, keywords):
     with pytest.raises(RuntimeError, match="without scheme, alpha and bias_correction"):
         build(algorithm, **keywords).learn(40)
 
 
-@pytest.mark.parametrize("algorithm", [DQN, SAC, TD3, DDPG, CrossQ, QRDQN, TQC, LeavesPyTorch])
+@pytest.mark.parametrize("algorithm", [DQN, SAC, TD3, DDPG, CrossQ, QRDQN, TQC, OwnLoss, LeavesPyTorch])
 def test_the_default_works_everywhere_and_says_whether_it_gets_errors(algorithm):
     buffer = build(algorithm).learn(60).replay_buffer
-    gets_errors = algorithm not in (QRDQN, TQC, LeavesPyTorch)
+    gets_errors = algorithm not in (OwnLoss, LeavesPyTorch)
     assert {stats["prioritized"] for stats in buffer.stats().values()} == {gets_errors}
     assert np.allclose(buffer.draw(64).weights, 1) != gets_errors
 
 
-@pytest.mark.parametrize("algorithm", [QRDQN, LeavesPyTorch])
+@pytest.mark.parametrize("algorithm", [DQN, SAC, QRDQN, TQC, OwnLoss, LeavesPyTorch])
+def test_tracking_errors_for_statistics_changes_nothing_that_is_learned(algorithm, monkeypatch):
+    plain, reports = build(algorithm, scheme="auto", alpha=0).learn(48), []
+    watched = build(algorithm, scheme="auto", alpha=0)
+    watched.replay_buffer.track_td_errors = True
+    monkeypatch.setattr(watched.replay_buffer, "update_priorities", lambda _, errors: reports.append(errors))
+    assert_same(watched.learn(48).policy.state_dict(), plain.policy.state_dict())
+    assert len(reports) == (0 if algorithm in (OwnLoss, LeavesPyTorch) else watched._n_updates)
+
+
+@pytest.mark.parametrize("algorithm", [OwnLoss, LeavesPyTorch])
 @pytest.mark.parametrize("is_saved", [False, True])
 def test_an_algorithm_that_takes_no_weights_is_never_given_rows_by_stored_priorities(algorithm, is_saved):
     def second_model(**keywords):
@@ -196,7 +277,7 @@ def test_looking_at_batches_changes_no_priority_and_raises_nothing():
 
 
 def tracked(batch):
-    return TrackedBatch(make(rule="uniform"), batch, 0).track(batch.rewards)
+    return TrackedBatch(make(rule="uniform", bias_correction=1), batch, 0).track(batch.rewards)
 
 
 @pytest.mark.parametrize("shape", [(4, 1), (4,)])

@@ -128,7 +128,6 @@ def test_a_broken_rule_stops_the_search(command, folder):
         ("--quotas fall:x", "--quotas.*expected a number"),
         ("--quotas 1 3", "--quotas.*each label once"),
         ("--quotas fall:1 fall:2 other:3", "--quotas.*each label once"),
-        ("--algo qrdqn --search bias_correction", "its own loss"),
         ("--quotas fall=1", "--quotas.*as in crash:1"),
         ("--final-seeds 10000", "at most 6,666"),
         ("--heartbeat 5", "--storage"),

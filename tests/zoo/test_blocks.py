@@ -203,12 +203,9 @@ def test_labels_keep_their_meaning_when_read_and_written(tmp_path):
     assert list(read_yaml(path)[0]) == labels
 
 
-def test_priorities_are_refused_where_they_cannot_work():
-    with pytest.raises(SettingsError, match="its own loss"):
-        build(find_block("qrdqn", "CartPole-v1"), replay_buffer_class="PrioritizedReplayBuffer")
-    block = find_block("qrdqn", "CartPole-v1").override(
-        {"replay_buffer_class": "PartitionedReplayBuffer"}, HERE
-    )
-    with pytest.raises(SettingsError, match="its own loss"):
-        build(block, replay_buffer_kwargs={"scheme": "auto"})
-    assert build(block, learning_starts=0, train_freq=4, gradient_steps=3).learn(12)._n_updates == 9
+@pytest.mark.parametrize("buffer", ["PrioritizedReplayBuffer", "PartitionedReplayBuffer"])
+def test_a_block_gives_qrdqn_priorities(buffer):
+    changes = {"learning_starts": 0, "train_freq": 4, "gradient_steps": 3, "replay_buffer_class": buffer}
+    model = build(find_block("qrdqn", "CartPole-v1"), **changes).learn(12)
+    assert model._n_updates == 9
+    assert all(stats["prioritized"] for stats in model.replay_buffer.stats().values())

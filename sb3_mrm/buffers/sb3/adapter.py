@@ -1,9 +1,10 @@
 """Brings weights and priorities to stock algorithms, whose ``train()`` knows of neither.
 
 ``sample()`` returns the rewards as a tensor subclass that follows the arithmetic into the TD target.
-When that target reaches one of PyTorch's regression losses, the TD errors are noted. On
-``backward()`` each row's gradient is weighted and the errors become priorities, so looking at a batch
-changes nothing. The loss's value stays unweighted, which spares autograd two operations.
+When that target reaches one of PyTorch's regression losses, or the pairwise differences that open a
+quantile loss, the TD errors are noted. On ``backward()`` each row's gradient is weighted and the errors
+become priorities, so looking at a batch changes nothing. The loss's value stays unweighted, which spares
+autograd two operations.
 """
 
 import copy
@@ -23,12 +24,13 @@ if TYPE_CHECKING:
 
 CANNOT_WEIGH = (
     "This algorithm cannot take importance weights or report TD errors: its targets never reach mse_loss, "
-    "smooth_l1_loss, huber_loss or l1_loss, one row per transition, in the order drawn and with no weight of "
-    "their own. Use a PartitionedReplayBuffer without scheme, alpha and bias_correction; or DQN, SAC, TD3, "
-    "DDPG or CrossQ; or, in a loop of your own, draw() and update_priorities()."
+    "smooth_l1_loss, huber_loss, l1_loss or a quantile loss, one row per transition, in the order drawn and "
+    "with no weight of their own. Use a PartitionedReplayBuffer without scheme, alpha and bias_correction; "
+    "or an algorithm of SB3 or sb3-contrib; or, in a loop of your own, draw() and update_priorities()."
 )
 # Each loss, and the keyword that says where it clips.
 _LOSSES = {F.smooth_l1_loss: "beta", F.huber_loss: "delta", F.mse_loss: None, F.l1_loss: None}
+_SUBTRACTIONS = {th.sub, th.Tensor.sub, th.Tensor.__sub__}
 _INDEXING = {th.Tensor.__getitem__} | {
     getattr(owner, name) for owner in (th, th.Tensor) for name in ("index_select", "gather", "flip", "roll")
 }
@@ -41,7 +43,10 @@ class TrackedBatch:
     is_in_order = True
 
     def __init__(self, buffer: "PartitionedReplayBuffer", batch: Batch[th.Tensor], model_id: int) -> None:
-        self.buffer, self.weights, self.handles = buffer, batch.weights, batch.handles
+        self.buffer, self.handles = buffer, batch.handles
+        self.weights = (
+            batch.weights if buffer.weighted else None
+        )  # Errors may be wanted for statistics alone.
         self._unclipping, self._model_id = buffer.unclipping, model_id
         self._errors: list[np.ndarray] = []
 
@@ -56,16 +61,43 @@ class TrackedBatch:
             self.is_in_order and shape == second.shape and shape[:1] == (first.numel(),) == self.handles.shape
         )
 
+    def fits_quantiles(self, first: th.Tensor, second: th.Tensor) -> bool:
+        """Whether, in each row, one holds estimated quantiles down a column and the other targets along."""
+        estimates, targets = (first, second) if first.requires_grad else (second, first)
+        return (
+            self.is_in_order
+            and estimates.ndim == targets.ndim > 2
+            and len(estimates) == len(targets) == len(self.handles)
+            and estimates.shape[-1] == targets.shape[-2] == 1
+            and not targets.requires_grad
+        )
+
     def weigh(self, loss: th.Tensor, first: th.Tensor, second: th.Tensor, clipped_at: float) -> None:
         """In NumPy, whose calls cost a fraction of PyTorch's. The errors must reach the CPU anyway."""
         self._errors.append(errors := to_array(first) - to_array(second))
-        weights = to_array(self.weights).reshape(errors.shape)
-        if self._unclipping and clipped_at:
+        weights = None if self.weights is None else to_array(self.weights).reshape(errors.shape)
+        if weights is not None and self._unclipping and clipped_at:
             scaled = errors if clipped_at == 1 else errors / clipped_at
             weights = weights * unclipping_weights(scaled, self._unclipping)
+        self._on_backward(loss, weights)
 
+    def weigh_quantiles(self, differences: th.Tensor, first: th.Tensor, second: th.Tensor) -> None:
+        """A row's TD error is that of its mean, averaged over the critics.
+
+        Nothing is unclipped: a gradient that grew with the error would learn expectiles, not quantiles.
+        """
+        errors = to_array(first).mean(axis=(-2, -1)) - to_array(second).mean(axis=(-2, -1))
+        self._errors.append(abs(errors).reshape(len(errors), -1).mean(axis=1))
+        by_row = (-1,) + (1,) * (first.ndim - 1)
+        self._on_backward(
+            differences, None if self.weights is None else to_array(self.weights).reshape(by_row)
+        )
+
+    def _on_backward(self, loss: th.Tensor, weights: np.ndarray | None) -> None:
         def on_backward(gradients: tuple[th.Tensor | None, ...], _incoming: object) -> tuple[object, ...]:
             self.report()
+            if weights is None:
+                return gradients
             return tuple([each if each is None else _times(each, weights) for each in gradients])
 
         loss.grad_fn.register_hook(on_backward)  # type: ignore[union-attr]
@@ -75,7 +107,9 @@ class TrackedBatch:
         self.buffer._weighing_model_id = self._model_id
         errors, self._errors = self._errors, []
         if errors:
-            combined = errors[0] if len(errors) == 1 else sum(map(abs, errors)) / len(errors)
+            combined = (
+                errors[0] if len(errors) == 1 else sum(abs(each).ravel() for each in errors) / len(errors)
+            )
             self.buffer.update_priorities(self.handles, combined)
 
     def on_unweighted_gradient(self, _gradient: th.Tensor) -> None:
@@ -85,7 +119,7 @@ class TrackedBatch:
 def untrack(
     buffer: "PartitionedReplayBuffer", samples: Batch[th.Tensor] | ReplayBufferSamples
 ) -> tuple[th.Tensor, th.Tensor | None, np.ndarray | None]:
-    """A weighted sample's plain rewards, weights and handles, for an algorithm that applies them itself."""
+    """A tracked sample's plain rewards, weights and handles, for an algorithm that applies them itself."""
     rewards = samples.rewards
     if isinstance(samples, Batch):
         return rewards, samples.weights, samples.handles
@@ -117,8 +151,11 @@ class TrackedTensor(th.Tensor):
             # Rows of several batches, once joined, no longer match any one batch's weights.
             batch = batches[0] if len(batches) == 1 else None
             if result.grad_fn is not None and th.is_grad_enabled():
-                if batch and func in _LOSSES and batch.fits(*args[:2]) and _can_hook(kwargs):
+                batch = batch if _can_hook(args, kwargs) else None
+                if batch and func in _LOSSES and batch.fits(*args[:2]):
                     batch.weigh(result, args[0], args[1], kwargs.get(_LOSSES[func], 0))
+                elif batch and func in _SUBTRACTIONS and not kwargs and batch.fits_quantiles(*args[:2]):
+                    batch.weigh_quantiles(result, *args[:2])
                 else:
                     for each in batches:
                         result.register_hook(each.on_unweighted_gradient)
@@ -154,9 +191,10 @@ def _plain(tensor: th.Tensor) -> th.Tensor:
         return tensor.detach()
 
 
-def _can_hook(options: dict[str, object]) -> bool:
+def _can_hook(args: tuple[object, ...], options: dict[str, object]) -> bool:
     """With a ``weight`` a loss is several operations, and under ``torch.func`` its inputs cannot be read."""
-    return options.get("weight") is None and not th._C._are_functorch_transforms_active()
+    is_pair = len(args) > 1 and isinstance(args[0], th.Tensor) and isinstance(args[1], th.Tensor)
+    return is_pair and options.get("weight") is None and not th._C._are_functorch_transforms_active()
 
 
 def _keeps_order(index: Callable[..., th.Tensor], source: th.Tensor, *args: object, **kwargs: object) -> bool:
