@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from sb3_mrm import envs as envs
 
 if TYPE_CHECKING:
+    from sb3_mrm.buffers import PartitionedHerReplayBuffer as PartitionedHerReplayBuffer
     from sb3_mrm.buffers import PartitionedReplayBuffer as PartitionedReplayBuffer
     from sb3_mrm.buffers import PartitionStatsCallback as PartitionStatsCallback
     from sb3_mrm.buffers import PrioritizedReplayBuffer as PrioritizedReplayBuffer
@@ -23,6 +24,7 @@ __version__ = "0.2.0.dev0"
 _SUBPACKAGE_OF = {
     "DQN": "dqn",
     "PartitionStatsCallback": "buffers",
+    "PartitionedHerReplayBuffer": "buffers",
     "PartitionedReplayBuffer": "buffers",
     "PrioritizedReplayBuffer": "buffers",
     "QMixDQN": "dqn",

@@ -1,0 +1,130 @@
+"""Chooses which rows of a batch get a goal in hindsight, and which goal each gets."""
+
+from typing import NamedTuple
+
+import numpy as np
+from stable_baselines3.her import GoalSelectionStrategy
+
+from sb3_mrm.buffers.engine import Engine
+from sb3_mrm.buffers.her_goals import PLACE, GoalArrays, episode_of, is_running
+from sb3_mrm.buffers.queues import ADDED, QueueArrays, place_of
+from sb3_mrm.buffers.records import WORD, Workspace
+from sb3_mrm.buffers.sampling.sampler import (
+    Choice,
+    SamplerArrays,
+    _beta_at,
+    _random,
+    _rank_by_priority,
+    _undo_priorities,
+)
+from sb3_mrm.jit import entry_kernel, kernel
+from sb3_mrm.rules import MAX_PARTITIONS
+
+_FUTURE, _FINAL = GoalSelectionStrategy.FUTURE.value, GoalSelectionStrategy.FINAL.value
+_MOST_TRIES = 1000  # After these, a partition is taken to hold nothing but running episodes.
+
+
+class Hindsight(NamedTuple):
+    rows: np.ndarray  # Those of the batch that get another goal.
+    places: np.ndarray  # Of their own steps.
+    goal_places: np.ndarray  # Of the steps that achieved their new goals.
+
+
+def choose_with_hindsight(
+    engine: Engine,
+    table: GoalArrays,
+    batch_size: int,
+    batches: int,
+    share: float,
+    strategy: GoalSelectionStrategy,
+) -> tuple[Choice, Hindsight]:
+    """The engine's choice among the finished episodes, with new goals for this share of each batch."""
+    choice = engine.choose(batch_size, batches)
+    batch_size, batches = engine._request  # As checked.
+    sampler, queues, work = engine.sampler.arrays, engine.queues.arrays, choice[1]
+    word = engine.record_dtype.fields[PLACE.name][1] // WORD  # type: ignore[index]
+    if _replace_running(sampler, queues, table, word, work, *choice[3:]) and queues.has_trees:
+        _weigh_again(sampler, queues, work, batch_size, choice[2], choice[4])
+    count = int(share * batch_size)  # Rounded as SB3 rounds it.
+    hindsight = Hindsight(*np.empty((3, count * batches), np.int64))
+    chosen = queues.records, word, work.slots, batch_size
+    _choose_goals(sampler.random_state, table, *chosen, count, strategy.value, hindsight)
+    return choice, hindsight
+
+
+@kernel
+def _place_in(records: np.ndarray, slot: int, word: int) -> int:
+    """A record's ``PLACE``, which takes two words, the low one first."""
+    return np.int64(records[slot, word]) & 0xFFFFFFFF | np.int64(records[slot, word + 1]) << 32
+
+
+@entry_kernel
+def _replace_running(
+    sampler: SamplerArrays,
+    queues: QueueArrays,
+    table: GoalArrays,
+    word: int,
+    work: Workspace,
+    handles: np.ndarray,
+    partitions: np.ndarray,
+) -> bool:
+    """Draw each row of a running episode again from its partition. Returns whether there was one."""
+    slots, draws, given_up, has_replaced = work.slots, work.draws, -1, False
+    for row, partition in enumerate(partitions):
+        ring, tries = queues.rings[partition], 0
+        while partition != given_up and is_running(table, _place_in(queues.records, slots[row], word)):
+            draws[row] = _random(sampler.random_state)
+            if queues.has_trees:
+                _rank_by_priority(queues, ring, draws[row : row + 1], slots[row : row + 1])
+            rank = slots[row] if queues.has_trees else int(draws[row] * ring.count)
+            slots[row] = ring.start + place_of(ring, rank)
+            handles[row] = (ring.oldest + rank) * MAX_PARTITIONS + partition
+            tries, has_replaced = tries + 1, True
+            if tries == _MOST_TRIES:
+                given_up = partition
+    return has_replaced
+
+
+@entry_kernel
+def _weigh_again(
+    sampler: SamplerArrays,
+    queues: QueueArrays,
+    work: Workspace,
+    batch_size: int,
+    weights: np.ndarray,
+    partitions: np.ndarray,
+) -> None:
+    beta = _beta_at(sampler, sampler.progress, queues.totals[ADDED])
+    for row, partition in enumerate(partitions):
+        weights[row, 0] = sampler.corrections[partition]
+    for start in range(0, len(weights), batch_size):
+        _undo_priorities(work.draws[start : start + batch_size], beta, sampler.weight_limit, weights[start:])
+
+
+@entry_kernel
+def _choose_goals(
+    random_state: np.ndarray,
+    table: GoalArrays,
+    records: np.ndarray,
+    word: int,
+    slots: np.ndarray,
+    batch_size: int,
+    count: int,
+    strategy: int,
+    out: Hindsight,
+) -> None:
+    # A batch comes sorted, so evenly spaced rows from a random start give each row the same chance, and
+    # each partition its share.
+    taken = 0
+    for start in range(0, len(slots), batch_size):
+        credit = int(_random(random_state) * batch_size)
+        for row in range(start, start + batch_size):
+            credit += count
+            if credit >= batch_size:
+                credit -= batch_size
+                out.rows[taken], out.places[taken] = row, _place_in(records, slots[row], word)
+                taken += 1
+    for index, place in enumerate(out.places):
+        first, last = episode_of(table, place)
+        earliest = place if strategy == _FUTURE else last if strategy == _FINAL else first
+        out.goal_places[index] = earliest + int(_random(random_state) * (last + 1 - earliest))
