@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_mrm.buffers.queues import ADDED, STORED, QueueArrays, Queues, has_room, push
+from sb3_mrm.buffers.arrivals import has_room, push_all
+from sb3_mrm.buffers.queues import Queues
 from sb3_mrm.buffers.records import IDS, Column, Layout, make_layout, make_workspace, record_dtype
+from sb3_mrm.buffers.rings import ADDED, STORED, QueueArrays
 from sb3_mrm.buffers.sampling.priorities import Priorities
 from sb3_mrm.buffers.sampling.sampler import Choice, Sampler
 from sb3_mrm.buffers.settings import Settings
@@ -67,8 +69,7 @@ class Engine:
 
     @property
     def nbytes(self) -> int:
-        arrays = *self.queues.arrays, *self.queues.arrays.forest, *self._windows.arrays
-        return self.pool.nbytes + sum(each.nbytes for each in arrays if isinstance(each, np.ndarray))
+        return self.pool.nbytes + self.queues.nbytes + sum(each.nbytes for each in self._windows.arrays)
 
     @property
     def last_slots(self) -> np.ndarray:
@@ -79,6 +80,7 @@ class Engine:
         """Take over an engine's quotas and random stream, and count on from its serial numbers."""
         rings = old.queues.arrays.rings
         self.queues.arrays.rings["oldest"] = rings["oldest"] + rings["count"]
+        self.queues.arrays.rings["share"] = rings["share"]
         self.queues.arrays.quotas[:] = old.queues.arrays.quotas
         self.sampler.arrays.random_state[:] = old.sampler.arrays.random_state
 
@@ -183,9 +185,8 @@ def _commit(
     if not has_room(queues, positions[:count]):
         return _NEEDS_SLOTS
     for row in range(count):
-        for column in range(layout.id_count):
+        for column in range(layout.held_ids):
             pool.references[windows.closed[row, IDS + column]] += 1
     queues.totals[ADDED] += advance(windows, pool)
-    for row in range(count):
-        push(queues, layout, pool, windows.closed[row], positions[row])
+    push_all(queues, layout, pool, windows.closed, positions[:count])
     return _DONE

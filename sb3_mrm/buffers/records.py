@@ -1,7 +1,8 @@
 """The stored form of a window of steps: one row of 32-bit words, so that a draw reads one place.
 
-A record holds, in order: a header; pool ids of observations; raw rewards; the columns, actions first.
-A transition keeps its window's first and last observation and first action. A sequence keeps them all.
+A record holds, in order: a header; pool ids of observations; raw rewards; the columns, actions first;
+and how often it was drawn. A sequence keeps every observation and action. A transition keeps its window's
+first action and its first and last observation, and with n-step returns the second, to hold one whole step.
 """
 
 import math
@@ -16,6 +17,9 @@ from sb3_mrm.jit import copy_bytes, entry_kernel, kernel
 BIRTH, LENGTH, FLAGS, IDS = range(4)
 # CUT_SHORT: the buffer ended the window itself, in mid-episode.
 TERMINATED, TRUNCATED, CUT_SHORT, BURNED_IN = 1, 2, 4, 8
+ENDED = TERMINATED | TRUNCATED | CUT_SHORT
+DEMONSTRATED, NO_SECOND_OBS = 32, 64  # The latter marks n-step windows of format 1.
+DRAWS = -1  # The last word.
 ENV_SHIFT = 8  # The flags' higher bits tell the env.
 WORD = 4
 # The steps that a column keeps a value of: those with an action, the first (with the burn-in), or the last.
@@ -39,7 +43,8 @@ class Layout(NamedTuple):
     n_steps: int
     burn_in: int
     span: int  # Steps in a full window after the burn-in.
-    id_count: int
+    id_count: int  # Observations that a draw gives.
+    held_ids: int
     action_count: int
     rewards_at: int
     words: int
@@ -50,7 +55,8 @@ def make_layout(n_steps: int, sequence_length: int | None, burn_in: int, columns
     stride = sequence_length or 1
     span = stride + n_steps - 1
     kept = burn_in + span if sequence_length else 1
-    rewards_at = IDS + kept + 1
+    held_ids = kept + 1 + (n_steps > 1 and not sequence_length)
+    rewards_at = IDS + held_ids
     places, in_step, words = np.zeros(len(columns), _PLACE), 0, rewards_at + burn_in + span
     for index, (_, dtype, shape, steps) in enumerate(columns):
         size = dtype.itemsize * math.prod(shape)
@@ -58,7 +64,9 @@ def make_layout(n_steps: int, sequence_length: int | None, burn_in: int, columns
         in_step += size
         words += math.ceil(size * (kept if steps == EACH_STEP else 1) / WORD)
     is_sequence = sequence_length is not None
-    return Layout(is_sequence, stride, n_steps, burn_in, span, kept + 1, kept, rewards_at, words, places)
+    return Layout(
+        is_sequence, stride, n_steps, burn_in, span, kept + 1, held_ids, kept, rewards_at, words + 1, places
+    )
 
 
 def record_dtype(layout: Layout, columns: Sequence[Column]) -> np.dtype:

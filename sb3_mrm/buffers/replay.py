@@ -18,7 +18,7 @@ from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_mrm.buffers import saving
+from sb3_mrm.buffers import migrations, saving
 from sb3_mrm.buffers.batches import Batch, Convert, SequenceBatch, gather, to_array
 from sb3_mrm.buffers.engine import Engine
 from sb3_mrm.buffers.records import Column
@@ -217,7 +217,7 @@ class PartitionedReplayBuffer(SB3Samples):
     def set_quotas(self, quotas: Shares) -> None:
         """Change the mix from the next batch on."""
         with self._engine_lock:
-            self._engine.queues.arrays.quotas[:] = ordered_shares("quotas", quotas, self.labels)
+            self._engine.queues.set_quotas(ordered_shares("quotas", quotas, self.labels))
 
     def add(
         self,
@@ -280,18 +280,21 @@ class PartitionedReplayBuffer(SB3Samples):
             return self._gather(self._engine.choose(batch_size, batches), env)
 
     def draw_sequences(
-        self, batch_size: int, env: VecNormalize | None = None, *, batches: int = 1
+        self, batch_size: int, env: VecNormalize | None = None, *, batches: int = 1, trim: bool = False
     ) -> SequenceBatch[th.Tensor]:
-        """As :meth:`draw`, for a buffer with a ``sequence_length``."""
+        """As :meth:`draw`, for a buffer with a ``sequence_length``.
+
+        :param trim: Leave out the last steps where they are padding in every sequence.
+        """
         if self._settings.sequence_length is None:
             raise ValueError("This buffer holds transitions. Use draw(), or build it with sequence_length.")
         with self._engine_lock:
-            return self._gather(self._engine.choose(batch_size, batches), env)
+            return self._gather(self._engine.choose(batch_size, batches), env, trim)
 
     def update_priorities(self, handles: ArrayLike | th.Tensor, td_errors: ArrayLike | th.Tensor) -> None:
         """Set the priorities of drawn rows. Rows evicted since are skipped, and with ``alpha=0`` all are."""
         self._batches_unweighted = 0
-        if self._scheme.alpha:
+        if self._scheme.alpha or self.track_td_errors:
             handles, td_errors = to_array(handles), to_array(td_errors)
             with self._engine_lock:
                 self._engine.priorities.update(self._engine.queues.arrays, handles, td_errors)
@@ -314,16 +317,19 @@ class PartitionedReplayBuffer(SB3Samples):
         """
         with self._engine_lock:
             rows, state = self._engine.queues.stats(), {"prioritized": self._engine.priorities.reports > 0}
-        return {label: row | state for label, row in zip(self.labels, rows, strict=True)}
+        return {
+            label: row | state | {"quota": quota}
+            for (label, quota), row in zip(self.quotas.items(), rows, strict=True)
+        }
 
-    def _gather(self, choice: Choice, env: VecNormalize | None) -> Any:
+    def _gather(self, choice: Choice, env: VecNormalize | None, trim: bool = False) -> Any:
         to_tensor: Convert = (
             th.from_numpy if self.device == _CPU else partial(th.as_tensor, device=self.device)
         )
         if self._overrides_helpers:
             to_tensor, env = self.to_torch, self._through_own_helpers(env)
         return gather(
-            self._engine, choice, env, self._settings.gamma, self.handle_timeout_termination, to_tensor
+            self._engine, choice, env, self._settings.gamma, self.handle_timeout_termination, to_tensor, trim
         )
 
     def _position(self, label: Label) -> int:
@@ -338,7 +344,8 @@ class PartitionedReplayBuffer(SB3Samples):
             return saving.pack(self._to_state(), self, self._engine_lock)
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        self._from_state(saving.unpack(saved, self))
+        migrations.widen_records(state := saving.unpack(saved, self))
+        self._from_state(state)
 
     def _to_state(self) -> dict[str, Any]:
         arguments = {name: getattr(self, name) for name in _SB3_ARGUMENTS} | self._settings._asdict()

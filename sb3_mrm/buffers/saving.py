@@ -16,6 +16,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from sb3_mrm.buffers import migrations
 from sb3_mrm.files import DamagedFileError
 
 FORMAT_VERSION = 2
@@ -63,13 +64,8 @@ def damaged(cause: object) -> DamagedFileError:
 
 
 def _from_format_1(state: dict[str, Any], owner: object) -> dict[str, Any]:
-    windows, infos = state["engine"]["windows"], pickle.loads(state["engine"]["previous_infos"])
-    windows["cursors"] = np.pad(windows["cursors"], [(0, 0), (0, 1)])
-    windows["columns"] = np.concatenate([windows["actions"], windows["states"].view(np.uint8)], axis=2)
-    windows["recent_infos"], windows["gymnasium"] = [infos], False
-    queues, partitions = state["engine"]["queues"], loads(state["partitions"], owner)
-    queues.update(recency=queues["count"], leaves=[np.stack([each, each]) for each in queues["leaves"]])
-    state["engine"]["priorities"] = 1.0, int(any((each != 1).any() for each in queues["leaves"]))
+    migrations.from_format_1(state)
+    partitions = loads(state["partitions"], owner)
     if isinstance(partitions["rule"], str) and partitions["rule"].lower() == "auto":
         state["partitions"] = dumps(partitions | {"rule": "signs"}, owner)  # What "auto" meant then.
     return state

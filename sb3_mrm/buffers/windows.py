@@ -177,6 +177,8 @@ def _write_record(windows: WindowArrays, layout: Layout, env: int, end: int, fla
     record[records.FLAGS] = flags | (records.BURNED_IN if burned_in else 0) | env << records.ENV_SHIFT
     for at in range(layout.id_count):  # Padding repeats the nearest real observation.
         record[IDS + at] = first_id if at < layout.burn_in else last_id
+    if layout.held_ids > layout.id_count:
+        record[IDS + layout.id_count] = windows.ids[env, first % ring, 1]
     reward = 0.0
     for step in range(start, end):
         at, place = step - first + layout.burn_in, step % ring

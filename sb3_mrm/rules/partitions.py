@@ -26,6 +26,7 @@ class Partitions(NamedTuple):
     rate_limit: float  # The most that a row is drawn, as a multiple of the uniform rate.
     follows_stream: bool  # Whether the oldest row goes first, and shares grow with what is held.
     scheme: str | None  # The priorities that come with the rule.
+    rule_partitions: int
 
 
 def resolve_partitions(
@@ -60,7 +61,7 @@ def resolve_partitions(
             "To keep a label out of training, give it a quota of 0."
         )
     quota_shares = ordered_shares("quotas", defaults.quotas if quotas is None else quotas, labels)
-    options = defaults.rate_limit, defaults.follows_stream, defaults.scheme
+    options = defaults.rate_limit, defaults.follows_stream, defaults.scheme, len(labels)
     return Partitions(defaults.labeller, labels, quota_shares, capacity_shares, *options)
 
 

@@ -39,7 +39,18 @@ class ListBuffer:
     def __init__(self, capacity, n_envs, quotas, capacities, n_steps, stride, burn_in):
         self.capacity, self.n_envs, self.quotas, self.capacities = capacity, n_envs, quotas, capacities
         self.stride, self.burn_in, self.span = stride, burn_in, stride + n_steps - 1
+        self.shares = [quota / sum(quotas) for quota in quotas]
         self.reset()
+
+    def set_quotas(self, quotas):
+        """Shares of the space change only when a partition gets its first quota."""
+        self.quotas = quotas
+        first = [
+            0 if share else quota / sum(quotas) for share, quota in zip(self.shares, quotas, strict=True)
+        ]
+        self.shares = [
+            (share + new) / (1 + sum(first)) for share, new in zip(self.shares, first, strict=True)
+        ]
 
     def reset(self):
         self.partitions = [[] for _ in self.quotas]
@@ -102,7 +113,7 @@ class ListBuffer:
                 excess = {
                     other: self.stored(other)
                     + record.counted * (other == label)
-                    - self.quotas[other] / sum(self.quotas) * self.capacity
+                    - self.shares[other] * self.capacity
                     for other in labels
                     if self.partitions[other]
                 }

@@ -54,8 +54,12 @@ def assert_same(ours, theirs):
         np.testing.assert_array_equal(mine, other, strict=True)
 
 
-def snapshot(buffer):
-    return [(buffer.transitions(label), buffer.priorities(label)) for label in buffer.labels], buffer.stats()
+def snapshot(buffer, without=()):
+    stats = {
+        label: {key: value for key, value in row.items() if key not in without}
+        for label, row in buffer.stats().items()
+    }
+    return [(buffer.transitions(label), buffer.priorities(label)) for label in buffer.labels], stats
 
 
 def assert_references_add_up(buffer):
@@ -64,7 +68,7 @@ def assert_references_add_up(buffer):
     pool, layout = engine.pool.arrays, engine.layout
     records = np.concatenate(engine.queues.state()["records"])
     spare = [engine._windows.arrays.step_ids[name] for name in ("obs", "next_obs")]
-    held = np.concatenate([records[:, 3 : 3 + layout.id_count].ravel(), engine._windows.held_ids(), *spare])
+    held = np.concatenate([records[:, 3 : 3 + layout.held_ids].ravel(), engine._windows.held_ids(), *spare])
     used, free = pool.counts
     np.testing.assert_array_equal(np.bincount(held, minlength=used), pool.references[:used])
     np.testing.assert_array_equal(np.sort(pool.free_ids[:free]), np.flatnonzero(pool.references[:used] == 0))

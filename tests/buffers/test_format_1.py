@@ -56,8 +56,9 @@ def test_it_opens_whole_and_carries_on(kind, monkeypatch):
     loaded, rebuilt = pickle.loads((FOLDER / f"{kind}.pkl").read_bytes()), as_saved(kind)
     assert (type(loaded), loaded.rule, loaded.alpha) == (type(rebuilt), rebuilt.rule, rebuilt.alpha)
     assert loaded.priority_offset == 0.01 and loaded.recency == 0 and loaded.unclipping is None
-    assert_same(snapshot(loaded), snapshot(rebuilt))
-    assert_same(snapshot(feed(loaded, range(23, 30))), snapshot(feed(rebuilt, range(23, 30))))
+    not_saved = "recent_share", "td_error"
+    assert_same(*(snapshot(each, not_saved) for each in (loaded, rebuilt)))
+    assert_same(*(snapshot(feed(each, range(23, 30)), not_saved) for each in (loaded, rebuilt)))
     assert_references_add_up(loaded)
     monkeypatch.undo()
     assert_references_add_up(feed(pickle.loads((FOLDER / f"{kind}.pkl").read_bytes()), range(23, 30)))

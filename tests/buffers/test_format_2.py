@@ -34,15 +34,22 @@ def as_saved(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_it_opens_whole_and_carries_on(kind):
-    loaded, rebuilt = (
-        train(each, range(23, 30))
-        for each in (pickle.loads((FOLDER / f"{kind}.pkl").read_bytes()), as_saved(kind))
-    )
-    for label in loaded.labels:
-        assert_same(loaded.transitions(label), rebuilt.transitions(label))
-        np.testing.assert_allclose(
-            loaded.priorities(label), rebuilt.priorities(label)
-        )  # pow() may round otherwise
-    assert_same(snapshot(loaded)[1], snapshot(rebuilt)[1])
+def test_it_opens_whole_and_carries_on(kind, monkeypatch):
+    saved = (FOLDER / f"{kind}.pkl").read_bytes()
+    loaded, rebuilt = pickle.loads(saved), as_saved(kind)
+    # A seed draws other rows in another release, so the priorities are those that the file itself lists.
+    monkeypatch.setattr(PartitionedReplayBuffer, "_from_state", lambda self, state: vars(self).update(state))
+    queues = pickle.loads(saved).engine["queues"]
+    for label, records, leaves in zip(
+        loaded.labels, queues["records"], queues["leaves"], strict=loaded.prioritized
+    ):
+        expected = (leaves[0] / records[:, 0] ** loaded.recency) ** (1 / loaded.alpha)
+        np.testing.assert_allclose(loaded.priorities(label), expected)
+    assert [row["sampled"] for row in loaded.stats().values()] == queues["sampled"].tolist()
+    for steps in (range(0), range(23, 30)):
+        assert_same(
+            *(snapshot(train(each, steps), ("recent_share", "td_error"))[1] for each in (loaded, rebuilt))
+        )
+        for label in loaded.labels:
+            assert_same(loaded.transitions(label), rebuilt.transitions(label))
     assert_references_add_up(loaded)

@@ -71,9 +71,10 @@ def test_stats_by_hand():
     buffer = fill(labelled(8, {"a": 1, "b": 3}, capacities={"a": 1, "b": 3}), "aaabbb")
     buffer.draw(4)
     keys = ("stored", "capacity", "arrivals", "quota", "sampled", "sampled_share", "age", "prioritized")
+    keys += ("recent_share", "td_error")
     assert buffer.stats() == {
-        "a": dict(zip(keys, (2, 2, 3, 0.25, 1, 0.25, 3.5, False), strict=True)),
-        "b": dict(zip(keys, (3, 6, 3, 0.75, 3, 0.75, 1.0, False), strict=True)),
+        "a": dict(zip(keys, (2, 2, 3, 0.25, 1, 0.25, 3.5, False, 0.25, None), strict=True)),
+        "b": dict(zip(keys, (3, 6, 3, 0.75, 3, 0.75, 1.0, False, 0.75, None), strict=True)),
     }
 
 

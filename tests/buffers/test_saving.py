@@ -103,7 +103,7 @@ def test_copying_and_resetting_leave_numpys_global_stream_alone():
         (lambda state: state["engine"]["pool"]["chunks"].clear(), "damaged"),
         (lambda state: state["engine"]["queues"]["records"][0][:, 3].fill(-5), "damaged"),
         (lambda state: state["engine"]["queues"]["records"][0][:, 1].fill(99), "damaged"),
-        (lambda state: state["engine"]["queues"]["front"].fill(10**6), "damaged"),
+        (lambda state: state["engine"]["queues"]["count"].fill(10**6), "damaged"),
         (lambda state: state["engine"]["queues"]["leaves"][0].fill(np.nan), "damaged"),
         (lambda state: state["engine"]["windows"]["ids"].fill(-(10**9)), "damaged"),
         (lambda state: state["engine"]["queues"]["quotas"].fill(np.nan), "damaged"),

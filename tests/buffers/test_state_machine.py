@@ -55,7 +55,7 @@ class BufferAgainstLists(RuleBasedStateMachine):
         capacity = sum(capacities or [n_envs * rows])
         # Tiny first allocations, so that rings and pool have to grow.
         self.patches = [
-            mock.patch("sb3_mrm.buffers.queues._FIRST_SLOTS", 0),
+            mock.patch("sb3_mrm.buffers.queues._SPARE_PAGES", 0),
             mock.patch("sb3_mrm.buffers.storage.plain._CHUNK_BYTES", 32),
         ]
         for patch in self.patches:
@@ -179,7 +179,7 @@ class BufferAgainstLists(RuleBasedStateMachine):
 
     @rule(data=st.data())
     def set_quotas(self, data):
-        self.model.quotas = data.draw(quota_lists(len(self.model.quotas)))
+        self.model.set_quotas(data.draw(quota_lists(len(self.model.quotas))))
         self.buffer.set_quotas(self.model.quotas)
 
     @rule()

@@ -2,11 +2,22 @@
 
 import numpy as np
 
-from sb3_mrm.buffers.queues import QueueArrays, Queues, place_of, recency_of
+from sb3_mrm.buffers.queues import Queues
+from sb3_mrm.buffers.rings import (
+    FADING,
+    USED_PAGES,
+    QueueArrays,
+    birth_of,
+    leaf_of,
+    page_root,
+    pass_page_total_up,
+    recency_at,
+    slot_at,
+)
 from sb3_mrm.buffers.sampling.schemes import Scheme
-from sb3_mrm.buffers.sampling.sum_tree import FAN, refresh
+from sb3_mrm.buffers.sampling.sum_tree import refresh_above_all
 from sb3_mrm.checks import NAN_ADVICE
-from sb3_mrm.jit import entry_kernel
+from sb3_mrm.jit import entry_kernel, kernel
 from sb3_mrm.rules import MAX_PARTITIONS
 
 # A handle is serial * MAX_PARTITIONS + partition, so that it outlives its slot and is never reused.
@@ -27,7 +38,7 @@ class Priorities:
     def __init__(self, scheme: Scheme, queues: QueueArrays) -> None:
         self._scheme = scheme
         self._is_given_up = False
-        self._work = np.empty((2, 0), np.int64)  # Partitions and nodes on their way up the trees.
+        self._work = np.empty((4, 0), np.int64)
         self.restore((1.0, 0), queues)
 
     def state(self) -> tuple[float, int]:
@@ -45,8 +56,6 @@ class Priorities:
         queues.forget_priorities()
 
     def update(self, queues: QueueArrays, handles: np.ndarray, td_errors: np.ndarray) -> None:
-        if self._is_given_up:
-            return
         if handles.dtype is not _INT64:
             if handles.size and handles.dtype.kind not in "iu":
                 raise ValueError(_NOT_HANDLES)
@@ -62,17 +71,18 @@ class Priorities:
             raise ValueError(f"td_errors holds NaN or infinity. {NAN_ADVICE} No priority was changed.")
 
         mean, reports, rescale = self.mean_error, self.reports, 1.0
-        if batch_mean > _SMALLEST_ERROR:  # Errors of zero tell nothing of the scale.
+        alpha = 0.0 if self._is_given_up else scheme.alpha  # At 0 the errors go to the statistics alone.
+        if alpha and batch_mean > _SMALLEST_ERROR:  # Errors of zero tell nothing of the scale.
             reports += 1
             rate = 1 / min(reports, _REPORTS_AVERAGED)
             mean = (1 - rate) * mean + rate * batch_mean
             if reports == 1 and scheme.new_priority:  # Rows stored so far assumed a mean of 1.
                 rescale = mean**scheme.alpha
         offset = scheme.priority_offset or scheme.relative_offset * mean
-        priorities = np.array(scheme.priority(errors, offset), float).ravel()
+        priorities = np.array(scheme.priority(errors.copy(), offset), float).ravel() if alpha else errors
         if self._work.shape[1] < handles.size:
-            self._work = np.empty((2, handles.size), np.int64)
-        outcome = _update(queues, handles.ravel(), priorities, scheme.alpha, rescale, self._work)
+            self._work = np.empty((4, handles.size), np.int64)
+        outcome = _update(queues, handles.ravel(), errors, priorities, alpha, rescale, self._work)
         if outcome == _BAD_HANDLE:
             raise ValueError(_NOT_HANDLES)
         if outcome == _BAD_PRIORITY:
@@ -94,48 +104,65 @@ def _make_absolute(errors: np.ndarray) -> float:
 def _update(
     queues: QueueArrays,
     handles: np.ndarray,
+    errors: np.ndarray,
     priorities: np.ndarray,
     alpha: float,
     rescale: float,
     work: np.ndarray,
 ) -> int:
-    rings, forest, partitions, nodes = queues.rings, queues.forest, work[0], work[1]
+    rings = queues.rings
     if len(priorities) != len(handles):
         return _BAD_PRIORITY
     for row in range(len(handles)):
-        if not _SMALLEST_ERROR**2 < priorities[row] < 10 * _LARGEST_ERROR:
+        if alpha and not _SMALLEST_ERROR**2 < priorities[row] < 10 * _LARGEST_ERROR:
             return _BAD_PRIORITY
         if handles[row] != OPEN_WINDOW:
             serial, partition = handles[row] // MAX_PARTITIONS, handles[row] % MAX_PARTITIONS
             if partition >= len(rings) or not 0 <= serial < rings[partition].oldest + rings[partition].count:
                 return _BAD_HANDLE
 
+    for ring in rings:
+        ring.recent_errors *= FADING
+        ring.recent_error_count *= FADING
+    for row in range(len(handles)):
+        if handles[row] != OPEN_WINDOW:
+            ring = rings[np.uintp(handles[row] % MAX_PARTITIONS)]
+            ring.recent_errors += errors[row]
+            ring.recent_error_count += 1
     if rescale != 1:
-        for node in range(len(forest.sums)):
-            forest.sums[node] *= rescale
+        for sums in (
+            queues.ring_trees.sums,
+            queues.page_trees.sums[: page_root(queues, queues.totals[USED_PAGES])],
+        ):
+            for node in range(len(sums)):
+                sums[node] *= rescale
+    if alpha:
+        _set_leaves(queues, handles, priorities, alpha, work)
+    return _OK
+
+
+@kernel
+def _set_leaves(
+    queues: QueueArrays, handles: np.ndarray, priorities: np.ndarray, alpha: float, work: np.ndarray
+) -> None:
+    trees, partitions, places, roots, nodes = queues.page_trees, work[0], work[1], work[2], work[3]
     live = 0
     for row in range(len(handles)):
         if handles[row] == OPEN_WINDOW:
             continue
-        partition = handles[row] % MAX_PARTITIONS
-        ring = rings[partition]
+        partitions[live] = handles[row] % MAX_PARTITIONS
+        ring = queues.rings[np.uintp(partitions[live])]
         rank = handles[row] // MAX_PARTITIONS - ring.oldest
         if rank >= 0:  # Otherwise it was evicted after the draw.
-            place, leaf = place_of(ring, rank), priorities[row] ** alpha
-            partitions[live], nodes[live] = partition, ring.first_leaf + place
-            forest.maxima[ring.root + nodes[live]] = leaf
-            forest.sums[ring.root + nodes[live]] = leaf * recency_of(queues, ring.start + place)
+            places[live] = ring.front + rank
+            slot, value = slot_at(queues, ring, places[live]), priorities[row] ** alpha
+            leaf, roots[live] = leaf_of(queues, slot), page_root(queues, slot >> queues.page_bits)
+            nodes[live] = leaf - roots[live]
+            trees.maxima[np.uintp(leaf)] = value
+            trees.sums[np.uintp(leaf)] = value * recency_at(ring, birth_of(queues, slot))
             live += 1
-
-    # A level at a time. A draw comes sorted, so rows with the same parent are neighbours and merge.
-    while live:
-        kept = 0
-        for row in range(live):
-            partition, parent = partitions[row], (nodes[row] - 1) // FAN
-            partitions[kept], nodes[kept] = partition, parent
-            is_repeat = kept > 0 and (partitions[kept - 1] == partition) & (nodes[kept - 1] == parent)
-            kept += (parent >= 0) & (not is_repeat)
-        live = kept
-        for row in range(live):
-            refresh(forest, rings[partitions[row]].root, nodes[row])
-    return _OK
+    refresh_above_all(trees, roots[:live], nodes[:live])
+    for row in range(live):
+        ring = queues.rings[np.uintp(partitions[row])]
+        roots[row], nodes[row] = ring.root, pass_page_total_up(queues, ring, places[row])
+    refresh_above_all(queues.ring_trees, roots[:live], nodes[:live])

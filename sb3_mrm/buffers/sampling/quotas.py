@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3_mrm.buffers.queues import QueueArrays
+from sb3_mrm.buffers.rings import STORED, QueueArrays
 from sb3_mrm.jit import kernel
 
 
@@ -14,7 +14,21 @@ def expected_rows(
 
     ``quotas`` is work space.
     """
-    rings = queues.rings
+    count, demonstrated = queues.rule_partitions, 0.0
+    if count < len(queues.rings):  # Demonstrations keep their share however few they are.
+        demonstrated = batch_size * (queues.quotas[count] if queues.totals[STORED] else 1.0)
+        expected[count] = demonstrated
+    if demonstrated < batch_size:
+        _share_out(queues, batch_size - demonstrated, rate_limit, quotas, expected)
+    else:
+        expected[:count] = 0.0
+
+
+@kernel
+def _share_out(
+    queues: QueueArrays, batch_size: float, rate_limit: float, quotas: np.ndarray, expected: np.ndarray
+) -> None:
+    rings = queues.rings[: queues.rule_partitions]
     held = drawable = 0
     for partition in range(len(rings)):
         # Halfway between equal shares and none, so that a partition left behind by the agent fades.
@@ -29,7 +43,7 @@ def expected_rows(
 
     most_per_record = min(rate_limit * batch_size / drawable, 1.0 if drawable >= batch_size else np.inf)
     # Fix each partition that its quota would overdraw at its most, and share out the rest again.
-    remaining, settled = float(batch_size), False
+    remaining, settled = batch_size, False
     while not settled:
         open_quota = 0.0
         for partition in range(len(rings)):
@@ -61,14 +75,18 @@ def round_rows(expected: np.ndarray, batch_size: int, offset: float, rows: np.nd
 
 @kernel
 def correction_weights(
-    queues: QueueArrays, expected: np.ndarray, batch_size: int, exponent: float, weights: np.ndarray
+    queues: QueueArrays, expected: np.ndarray, exponent: float, weights: np.ndarray
 ) -> None:
-    """Each partition's (share of recent arrivals / share of the batch) ** exponent, with mean 1."""
-    mean = 0.0
+    """Each partition's (share of recent arrivals / share of the batch) ** exponent, with mean 1.
+
+    Demonstrations are no part of the stream, and keep the weight 1.
+    """
+    mean, expected = 0.0, expected[: queues.rule_partitions]
+    rows = expected.sum()
     for partition in range(len(expected)):
         if expected[partition] > 0:
             # At least one arrival, so that a batch never has only zero weights.
             weights[partition] = (max(queues.rings[partition].recent, 1) / expected[partition]) ** exponent
-            mean += weights[partition] * expected[partition] / batch_size
+            mean += weights[partition] * expected[partition] / rows
     for partition in range(len(expected)):
-        weights[partition] /= mean
+        weights[partition] /= mean or 1.0

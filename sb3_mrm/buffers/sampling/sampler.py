@@ -4,12 +4,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_mrm.buffers.queues import ADDED, QueueArrays, Queues, place_of, recency_of
-from sb3_mrm.buffers.records import Layout, Workspace, make_workspace
+from sb3_mrm.buffers.queues import Queues
+from sb3_mrm.buffers.records import DRAWS, Layout, Workspace, make_workspace
+from sb3_mrm.buffers.rings import (
+    ADDED,
+    FADING,
+    QueueArrays,
+    birth_of,
+    leaf_of,
+    page_root,
+    recency_at,
+    slot_at,
+)
 from sb3_mrm.buffers.sampling.priorities import OPEN_WINDOW
 from sb3_mrm.buffers.sampling.quotas import correction_weights, expected_rows, round_rows
 from sb3_mrm.buffers.sampling.schemes import Scheme
-from sb3_mrm.buffers.sampling.sum_tree import descend
+from sb3_mrm.buffers.sampling.sum_tree import FAN, descend
 from sb3_mrm.jit import entry_kernel, kernel
 from sb3_mrm.rules import MAX_PARTITIONS, Partitions
 
@@ -26,6 +36,7 @@ class SamplerArrays(NamedTuple):
     expected: np.ndarray
     rows: np.ndarray
     corrections: np.ndarray
+    mass_before: np.ndarray  # With an entry per child of a node.
     rate_limit: float
     bias_correction: float
     beta: float
@@ -45,6 +56,7 @@ class Sampler:
             expected=np.zeros(count),
             rows=np.zeros(count, np.int64),
             corrections=np.ones(count),
+            mass_before=np.zeros(FAN),
             rate_limit=partitions.rate_limit,
             bias_correction=bias_correction,
             beta=scheme.beta,
@@ -75,10 +87,9 @@ class Sampler:
 
 
 def whole_partition(queues: Queues, layout: Layout, partition: int) -> Choice:
-    ring, places = queues.arrays.rings[partition], queues.places(partition)
-    work = make_workspace(layout, len(places))
-    work.slots[:] = ring["start"] + places
-    handles = (ring["oldest"] + np.arange(len(places))) * MAX_PARTITIONS + partition
+    slots = queues.slots(partition)
+    work = make_workspace(layout, len(slots))._replace(slots=slots)
+    handles = (queues.arrays.rings["oldest"][partition] + np.arange(len(slots))) * MAX_PARTITIONS + partition
     return _unweighted(queues.arrays.records, work, handles, partition)
 
 
@@ -109,19 +120,51 @@ def _choose_uniformly(random_state: np.ndarray, count: int, slots: np.ndarray) -
 
 
 @kernel
-def _rank_by_priority(queues: QueueArrays, ring: Any, draws: np.ndarray, ranks: np.ndarray) -> None:
-    """Stratified draws. Leaves in ``draws`` how many times likelier its priority made each row."""
-    total = queues.forest.sums[ring.root]
+def _choose_pages(
+    sampler: SamplerArrays,
+    queues: QueueArrays,
+    ring: Any,
+    draws: np.ndarray,
+    roots: np.ndarray,
+    places: np.ndarray,
+) -> None:
+    """Stratified draws. Leaves each page's root and first place, and in ``draws`` a mass inside that page."""
+    stratum = queues.ring_trees.sums[ring.root] / len(draws)
     for row in range(len(draws)):
-        draws[row] = (row + draws[row]) * (total / len(draws))
-    descend(queues.forest, ring.root, ring.first_leaf, draws, ranks)
+        draws[row], roots[row] = (row + draws[row]) * stratum, ring.root
+    descend(queues.ring_trees.sums, roots, ring.first_leaf, draws, places, sampler.mass_before)
     for row in range(len(draws)):
-        leaf = queues.forest.sums[ring.root + ranks[row]]
-        draws[row] = (
-            leaf / recency_of(queues, ring.start + ranks[row] - ring.first_leaf) * (ring.recency / total)
+        index = places[row] - ring.first_leaf
+        roots[row], places[row] = (
+            page_root(queues, queues.pages[ring.start + index]),
+            index << queues.page_bits,
         )
-        rank = ranks[row] - ring.first_leaf - ring.front
-        ranks[row] = rank + ring.room if rank < 0 else rank
+
+
+@kernel
+def _choose_by_priority(
+    sampler: SamplerArrays,
+    queues: QueueArrays,
+    draws: np.ndarray,
+    places: np.ndarray,
+    work: np.ndarray,
+    nodes: np.ndarray,
+) -> None:
+    end = 0
+    for partition, ring in enumerate(queues.rings):
+        start, end = end, end + sampler.rows[partition]
+        if end > start:
+            _choose_pages(sampler, queues, ring, draws[start:end], work[start:end], places[start:end])
+    descend(queues.page_trees.sums, work, queues.page_first_leaf, draws, nodes, sampler.mass_before)
+    for row in range(len(places)):
+        places[row] += nodes[row] - queues.page_first_leaf
+
+
+@kernel
+def _odds(queues: QueueArrays, ring: Any, slot: int) -> float:
+    """How many times likelier its priority made a row."""
+    leaf, total = queues.page_trees.sums[np.uintp(leaf_of(queues, slot))], queues.ring_trees.sums[ring.root]
+    return leaf / recency_at(ring, birth_of(queues, slot)) * (ring.recency / total)
 
 
 @kernel
@@ -150,22 +193,27 @@ def _choose(
         draws[row] = _random(sampler.random_state)
     expected_rows(queues, batch_size, sampler.rate_limit, sampler.quotas, sampler.expected)
     if sampler.bias_correction:
-        correction_weights(queues, sampler.expected, batch_size, sampler.bias_correction, sampler.corrections)
-    end = 0
-    for _ in range(len(slots) // batch_size):
+        correction_weights(queues, sampler.expected, sampler.bias_correction, sampler.corrections)
+    for first in range(0, len(slots), batch_size):
+        batch, end = slice(first, first + batch_size), first
         round_rows(sampler.expected, batch_size, _random(sampler.random_state), sampler.rows)
-        for partition in range(len(queues.rings)):
-            ring, start, end = queues.rings[partition], end, end + sampler.rows[partition]
+        if queues.has_trees:  # The slots hold places for now, and the last two arrays serve as work space.
+            _choose_by_priority(
+                sampler, queues, draws[batch], slots[batch], handles[batch], partitions[batch]
+            )
+        for partition, ring in enumerate(queues.rings):
+            start, end = end, end + sampler.rows[partition]
             ring.sampled += end - start
-            if queues.has_trees and end > start:
-                _rank_by_priority(queues, ring, draws[start:end], slots[start:end])
+            ring.recently_sampled = ring.recently_sampled * FADING + (end - start)
             for row in range(start, end):
-                rank = slots[row] if queues.has_trees else int(draws[row] * ring.count)
-                slots[row] = ring.start + place_of(ring, rank)
+                rank = slots[row] - ring.front if queues.has_trees else int(draws[row] * ring.count)
+                slots[row] = slot_at(queues, ring, ring.front + rank)
                 handles[row] = (ring.oldest + rank) * MAX_PARTITIONS + partition
                 partitions[row] = partition
                 weights[row, 0] = sampler.corrections[partition]
+        for slot in slots[batch]:
+            queues.records[np.uintp(slot), DRAWS] += 1
         if queues.has_trees:
-            _undo_priorities(
-                draws[end - batch_size : end], beta, sampler.weight_limit, weights[end - batch_size :]
-            )
+            for row in range(first, end):
+                draws[row] = _odds(queues, queues.rings[np.uintp(partitions[row])], slots[row])
+            _undo_priorities(draws[batch], beta, sampler.weight_limit, weights[first:])

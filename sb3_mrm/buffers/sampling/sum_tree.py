@@ -17,7 +17,6 @@ _CACHE_LINE = 64
 class Forest(NamedTuple):
     sums: np.ndarray
     maxima: np.ndarray  # Its leaves are values of their own, which the sums never see.
-    mass_before: np.ndarray  # Work space, with an entry per child.
 
 
 def allocate(leaf_counts: np.ndarray) -> tuple[Forest, np.ndarray, np.ndarray]:
@@ -27,8 +26,11 @@ def allocate(leaf_counts: np.ndarray) -> tuple[Forest, np.ndarray, np.ndarray]:
         first_leaves[too_shallow] = first_leaves[too_shallow] * FAN + 1
     sizes = FAN - 1 + first_leaves + -(-leaf_counts // FAN) * FAN
     roots = np.cumsum(sizes) - sizes + FAN - 1
-    forest = Forest(_aligned_zeros(sizes.sum()), _aligned_zeros(sizes.sum()), np.zeros(FAN))
-    return forest, roots, first_leaves
+    return zeros(sizes.sum()), roots, first_leaves
+
+
+def zeros(nodes: int) -> Forest:
+    return Forest(_aligned_zeros(nodes), _aligned_zeros(nodes))
 
 
 def _aligned_zeros(size: int) -> np.ndarray:
@@ -60,12 +62,26 @@ def _larger(a: float, b: float) -> float:
 
 
 @kernel
-def set_leaf(forest: Forest, root: int, first_leaf: int, leaf: int, value: float) -> None:
-    node = first_leaf + leaf
-    forest.sums[root + node], forest.maxima[root + node] = value, 0.0
+def refresh_above(forest: Forest, root: int, node: int) -> None:
     while node > 0:
         node = (node - 1) // FAN
         refresh(forest, root, node)
+
+
+@kernel
+def refresh_above_all(forest: Forest, roots: np.ndarray, nodes: np.ndarray) -> None:
+    """A level at a time, using both arrays up. Neighbours with the same parent merge."""
+    live = len(nodes)
+    while live:
+        kept = 0
+        for row in range(live):
+            root, parent = roots[row], (nodes[row] - 1) // FAN
+            roots[kept], nodes[kept] = root, parent
+            is_repeat = kept > 0 and (roots[kept - 1] == root) & (nodes[kept - 1] == parent)
+            kept += (parent >= 0) & (not is_repeat)
+        live = kept
+        for row in range(live):
+            refresh(forest, roots[row], nodes[row])
 
 
 @entry_kernel
@@ -76,20 +92,30 @@ def rebuild(forest: Forest, roots: np.ndarray, first_leaves: np.ndarray, leaf_co
 
 
 @kernel
-def descend(forest: Forest, root: int, first_leaf: int, masses: np.ndarray, nodes: np.ndarray) -> None:
-    """Find the leaf at each cumulative mass. All rows move a level at a time, to overlap cache misses."""
+def descend(
+    sums: np.ndarray,
+    roots: np.ndarray,
+    first_leaf: int,
+    masses: np.ndarray,
+    nodes: np.ndarray,
+    mass_before: np.ndarray,
+) -> None:
+    """Find the leaf at each cumulative mass, and leave the rest of that mass.
+
+    Rows move a level at a time, to overlap cache misses. ``mass_before`` is work space, at first zeros.
+    """
     for row in range(len(nodes)):
         nodes[row] = 0
     while nodes[0] < first_leaf:
         for row in range(len(nodes)):
-            children, mass = _children(forest.sums, root, nodes[row]), masses[row]
+            children, mass = _children(sums, roots[row], nodes[row]), masses[row]
             # Counted and looked up, never chosen: the compiler turns a choice into a mispredicted branch.
             running, child = 0.0, 0
             for index in range(FAN - 1):
                 running += children[index]
-                forest.mass_before[index + 1] = running
+                mass_before[index + 1] = running
                 child += running <= mass
             while children[child] == 0 and child > 0:  # Rounding carried the mass past the last leaf.
                 child -= 1
-            masses[row] = mass - forest.mass_before[np.uintp(child)]
+            masses[row] = mass - mass_before[np.uintp(child)]
             nodes[row] = FAN * nodes[row] + 1 + child

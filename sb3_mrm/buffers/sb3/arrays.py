@@ -15,8 +15,8 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_mrm.buffers.engine import Engine
-from sb3_mrm.buffers.queues import ARRIVED
 from sb3_mrm.buffers.records import FLAGS, IDS, TERMINATED, TRUNCATED
+from sb3_mrm.buffers.rings import ARRIVED
 from sb3_mrm.buffers.sb3.lazy_array import LazyArray
 from sb3_mrm.buffers.sb3.time_order import ranks_of, slots_at
 from sb3_mrm.buffers.settings import Settings

@@ -5,8 +5,8 @@ Each ring is in that order already, so a search by age leads close to any rank, 
 
 import numpy as np
 
-from sb3_mrm.buffers.queues import ADDED, QueueArrays, birth_of, place_of
-from sb3_mrm.buffers.records import ENV_SHIFT, FLAGS
+from sb3_mrm.buffers.records import DEMONSTRATED, ENV_SHIFT, FLAGS
+from sb3_mrm.buffers.rings import ADDED, QueueArrays, birth_of, slot_at
 from sb3_mrm.jit import entry_kernel, kernel
 
 _WORTH_A_SEARCH = 256  # Ranks skipped.
@@ -33,11 +33,11 @@ def _age(queues: QueueArrays, slot: int) -> int:
 def _skip_older(queues: QueueArrays, age: int, cursors: np.ndarray) -> int:
     """Put each ring's cursor past its records that are older than ``age``. Returns how many those are."""
     skipped = 0
-    for partition, ring in enumerate(queues.rings):
+    for partition, ring in enumerate(queues.rings[: queues.rule_partitions]):
         low, high = 0, ring.count
         while low < high:
             middle = (low + high) // 2
-            is_older = _age(queues, ring.start + place_of(ring, middle)) > age
+            is_older = _age(queues, slot_at(queues, ring, ring.front + middle)) > age
             low, high = (middle + 1, high) if is_older else (low, middle)
         cursors[partition] = low
         skipped += low
@@ -48,9 +48,9 @@ def _skip_older(queues: QueueArrays, age: int, cursors: np.ndarray) -> int:
 def _next_slot(queues: QueueArrays, cursors: np.ndarray) -> int:
     """Step over the earliest record at any cursor."""
     earliest, its_partition, its_slot = (1, 0), 0, 0
-    for partition, ring in enumerate(queues.rings):
+    for partition, ring in enumerate(queues.rings[: queues.rule_partitions]):
         if cursors[partition] < ring.count:
-            slot = ring.start + place_of(ring, cursors[partition])
+            slot = slot_at(queues, ring, ring.front + cursors[partition])
             time = -_age(queues, slot), queues.records[slot, FLAGS] >> ENV_SHIFT
             if time < earliest:
                 earliest, its_partition, its_slot = time, partition, slot
@@ -76,6 +76,9 @@ def _replace_ranks_by_slots(queues: QueueArrays, values: np.ndarray, cursors: np
 @entry_kernel
 def _replace_slots_by_ranks(queues: QueueArrays, values: np.ndarray, cursors: np.ndarray) -> None:
     for index, slot in enumerate(values):
+        if queues.records[slot, FLAGS] & DEMONSTRATED:  # They have no place in time.
+            values[index] = 0
+            continue
         values[index] = _skip_older(queues, _age(queues, slot), cursors)
         while _next_slot(queues, cursors) != slot:
             values[index] += 1
