@@ -7,18 +7,10 @@ from stable_baselines3.her import GoalSelectionStrategy
 
 from sb3_mrm.buffers.engine import Engine
 from sb3_mrm.buffers.her_goals import PLACE, GoalArrays, episode_of, is_running
-from sb3_mrm.buffers.queues import ADDED, QueueArrays, place_of
 from sb3_mrm.buffers.records import WORD, Workspace
-from sb3_mrm.buffers.sampling.sampler import (
-    Choice,
-    SamplerArrays,
-    _beta_at,
-    _random,
-    _rank_by_priority,
-    _undo_priorities,
-)
+from sb3_mrm.buffers.rings import QueueArrays
+from sb3_mrm.buffers.sampling.sampler import Choice, SamplerArrays, _random, choose_again, weigh
 from sb3_mrm.jit import entry_kernel, kernel
-from sb3_mrm.rules import MAX_PARTITIONS
 
 _FUTURE, _FINAL = GoalSelectionStrategy.FUTURE.value, GoalSelectionStrategy.FINAL.value
 _MOST_TRIES = 1000  # After these, a partition is taken to hold nothing but running episodes.
@@ -69,16 +61,11 @@ def _replace_running(
     partitions: np.ndarray,
 ) -> bool:
     """Draw each row of a running episode again from its partition. Returns whether there was one."""
-    slots, draws, given_up, has_replaced = work.slots, work.draws, -1, False
+    slots, given_up, has_replaced = work.slots, -1, False
     for row, partition in enumerate(partitions):
-        ring, tries = queues.rings[partition], 0
+        tries = 0
         while partition != given_up and is_running(table, _place_in(queues.records, slots[row], word)):
-            draws[row] = _random(sampler.random_state)
-            if queues.has_trees:
-                _rank_by_priority(queues, ring, draws[row : row + 1], slots[row : row + 1])
-            rank = slots[row] if queues.has_trees else int(draws[row] * ring.count)
-            slots[row] = ring.start + place_of(ring, rank)
-            handles[row] = (ring.oldest + rank) * MAX_PARTITIONS + partition
+            choose_again(sampler, queues, work, row, partition, handles)
             tries, has_replaced = tries + 1, True
             if tries == _MOST_TRIES:
                 given_up = partition
@@ -94,11 +81,7 @@ def _weigh_again(
     weights: np.ndarray,
     partitions: np.ndarray,
 ) -> None:
-    beta = _beta_at(sampler, sampler.progress, queues.totals[ADDED])
-    for row, partition in enumerate(partitions):
-        weights[row, 0] = sampler.corrections[partition]
-    for start in range(0, len(weights), batch_size):
-        _undo_priorities(work.draws[start : start + batch_size], beta, sampler.weight_limit, weights[start:])
+    weigh(sampler, queues, work, batch_size, partitions, weights)
 
 
 @entry_kernel

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sb3_mrm.buffers.engine import Engine
+from sb3_mrm.buffers.queues import ranges
 from sb3_mrm.buffers.records import FIRST_STEP, Column
 from sb3_mrm.buffers.storage.pool import Field
 from sb3_mrm.buffers.windows import NOW
@@ -95,8 +96,7 @@ class Goals:
         """Keep the running episodes and those that records point to, and give each lane new room."""
         queues, positions, lanes = engine.queues, self.arrays.positions, self.arrays.lanes
         column = queues.arrays.records.view(engine.record_dtype)[PLACE.name][:, 0]
-        rings = enumerate(queues.arrays.rings)
-        slots = np.concatenate([ring["start"] + queues.places(partition) for partition, ring in rings])
+        slots = np.concatenate([queues.slots(partition) for partition in range(len(queues.arrays.rings))])
         held = column[slots]
 
         is_needed = np.zeros(len(positions), bool)  # Marks episodes by their first places.
@@ -111,7 +111,7 @@ class Goals:
         sizes = np.concatenate([lengths, running + spare])
         firsts, lengths = np.concatenate([firsts, lanes["first"]]), np.concatenate([lengths, running])
         new_firsts, size = np.cumsum(sizes) - sizes, int(sizes.sum())
-        sources, targets = _ranges(firsts, lengths), _ranges(new_firsts, lengths)
+        sources, targets = ranges(firsts, lengths), ranges(new_firsts, lengths)
 
         arrays, infos = self._moved(sources, targets, size)
         arrays.lanes["first"] = new_firsts[-len(lanes) :]
@@ -145,11 +145,6 @@ class Goals:
     def restore(self, state: dict[str, Any]) -> None:
         arrays = {name: np.require(each, requirements="CW") for name, each in state["arrays"].items()}
         self.arrays, self.infos, self._used = GoalArrays(**arrays), state["infos"], state["used"]
-
-
-def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The ranges with these starts and lengths, joined."""
-    return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
 
 
 @kernel

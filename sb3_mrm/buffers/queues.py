@@ -139,7 +139,7 @@ class Queues:
         if pages << bits > len(arrays.records):
             self._reserve(pages)
         first, ends = arrays.rings["front"] >> bits, arrays.rings["front"] + arrays.rings["count"]
-        self._list_pages(arrays.pages[_runs(arrays.rings["start"] + first, self._pages_for(ends) - first)])
+        self._list_pages(arrays.pages[ranges(arrays.rings["start"] + first, self._pages_for(ends) - first)])
 
     def _pages_for(self, places: Any) -> Any:
         return -(-places >> self.arrays.page_bits)
@@ -174,12 +174,12 @@ class Queues:
         rooms = counts * 3 // 2 + self._pages_for(rings["incoming"]) + _SPARE_PAGES
         rings["start"], rings["room"] = np.cumsum(rooms) - rooms, rooms << arrays.page_bits
         pages, trees = np.zeros(rooms.sum(), np.int64), arrays.ring_trees
-        pages[_runs(rings["start"], counts)] = held
+        pages[ranges(rings["start"], counts)] = held
         if arrays.has_trees:
             trees, roots, first_leaves = sum_tree.allocate(rooms)
             rings["root"], rings["first_leaf"] = roots, first_leaves
             for tree, of_pages in zip(trees, arrays.page_trees, strict=True):
-                tree[_runs(roots + first_leaves, counts)] = of_pages[page_root.py_func(arrays, held)]
+                tree[ranges(roots + first_leaves, counts)] = of_pages[page_root.py_func(arrays, held)]
             sum_tree.rebuild(trees, roots, first_leaves, rooms)
         self.arrays = arrays._replace(rings=rings, pages=pages, ring_trees=trees)
 
@@ -240,7 +240,7 @@ class Queues:
         return np.concatenate([rows[:, IDS : IDS + layout.held_ids] for rows in records]).ravel()
 
 
-def _runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The ranges with these starts and lengths, joined."""
     return np.arange(lengths.sum()) + np.repeat(starts - np.cumsum(lengths) + lengths, lengths)
 

@@ -178,6 +178,59 @@ def _undo_priorities(odds: np.ndarray, beta: float, limit: float, weights: np.nd
         weights[row, 0] *= min(np.float32(unit / odds[row]) ** np.float32(beta), np.float32(limit or 1.0))
 
 
+@kernel
+def weigh(
+    sampler: SamplerArrays,
+    queues: QueueArrays,
+    work: Workspace,
+    batch_size: int,
+    partitions: np.ndarray,
+    weights: np.ndarray,
+) -> None:
+    """Write the weights of the rows at ``work.slots``."""
+    for row, partition in enumerate(partitions):
+        weights[row, 0] = sampler.corrections[np.uintp(partition)]
+    if queues.has_trees:
+        for row, partition in enumerate(partitions):
+            work.draws[row] = _odds(queues, queues.rings[np.uintp(partition)], work.slots[row])
+        beta = _beta_at(sampler, sampler.progress, queues.totals[ADDED])
+        for first in range(0, len(weights), batch_size):
+            _undo_priorities(
+                work.draws[first : first + batch_size], beta, sampler.weight_limit, weights[first:]
+            )
+
+
+@kernel
+def choose_again(
+    sampler: SamplerArrays,
+    queues: QueueArrays,
+    work: Workspace,
+    row: int,
+    partition: int,
+    handles: np.ndarray,
+) -> None:
+    """Replace a chosen row by another draw from its partition. The batch must then be weighed again."""
+    ring, at = queues.rings[partition], slice(row, row + 1)
+    queues.records[work.slots[row], DRAWS] -= 1
+    work.draws[row] = _random(sampler.random_state)
+    rank = int(work.draws[row] * ring.count)
+    if queues.has_trees:
+        _choose_pages(sampler, queues, ring, work.draws[at], handles[at], work.slots[at])
+        first_place, first_leaf = work.slots[row], queues.page_first_leaf
+        descend(
+            queues.page_trees.sums,
+            handles[at],
+            first_leaf,
+            work.draws[at],
+            work.slots[at],
+            sampler.mass_before,
+        )
+        rank = first_place + work.slots[row] - first_leaf - ring.front
+    work.slots[row] = slot_at(queues, ring, ring.front + rank)
+    handles[row] = (ring.oldest + rank) * MAX_PARTITIONS + partition
+    queues.records[work.slots[row], DRAWS] += 1
+
+
 @entry_kernel
 def _choose(
     sampler: SamplerArrays,
@@ -188,7 +241,7 @@ def _choose(
     handles: np.ndarray,
     partitions: np.ndarray,
 ) -> None:
-    slots, draws, beta = work.slots, work.draws, _beta_at(sampler, sampler.progress, queues.totals[ADDED])
+    slots, draws = work.slots, work.draws
     for row in range(len(draws)):
         draws[row] = _random(sampler.random_state)
     expected_rows(queues, batch_size, sampler.rate_limit, sampler.quotas, sampler.expected)
@@ -210,10 +263,6 @@ def _choose(
                 slots[row] = slot_at(queues, ring, ring.front + rank)
                 handles[row] = (ring.oldest + rank) * MAX_PARTITIONS + partition
                 partitions[row] = partition
-                weights[row, 0] = sampler.corrections[partition]
-        for slot in slots[batch]:
-            queues.records[np.uintp(slot), DRAWS] += 1
-        if queues.has_trees:
-            for row in range(first, end):
-                draws[row] = _odds(queues, queues.rings[np.uintp(partitions[row])], slots[row])
-            _undo_priorities(draws[batch], beta, sampler.weight_limit, weights[first:])
+    for slot in slots:
+        queues.records[np.uintp(slot), DRAWS] += 1
+    weigh(sampler, queues, work, batch_size, partitions, weights)
