@@ -83,8 +83,10 @@ class Block:
         for key in ("n_timesteps", "frame_stack"):
             if new.get(key) is not None and new[key] < 1:
                 raise locations[key].error("expected at least 1.")
-        if "env_kwargs" in new:
-            locations["env_kwargs"].mapping(new["env_kwargs"])
+        if "env_kwargs" in new and (given := locations["env_kwargs"].mapping(new["env_kwargs"])):
+            old = self.values.get("env_kwargs") or {}
+            if old.get("frameskip") == 1:  # it goes with AtariWrapper, which skips the frames instead
+                new["env_kwargs"] = {"frameskip": 1} | given
         block = replace(self, values=self.values | new, locations=self.locations | locations)
 
         block.evaluated("policy_kwargs")  # a slip in it is reported with its line

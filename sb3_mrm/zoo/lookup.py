@@ -12,7 +12,7 @@ from rl_zoo3 import exp_manager
 from sb3_mrm import hyperparams
 from sb3_mrm.errors import Location, normalized
 from sb3_mrm.yaml_files import read_yaml
-from sb3_mrm.zoo import register_algorithms
+from sb3_mrm.zoo import atari, register_algorithms
 from sb3_mrm.zoo.blocks import Block, setting_types
 
 OUR_YAMLS = Path(hyperparams.__file__).parent
@@ -39,7 +39,11 @@ def find_block(algo: str, env: str, conf: str | None = None) -> Block:
         if key is None:
             key = location.choose(env, map(str, blocks), "block (there is no 'default' block either) for")
         return Block(algo, env).override(blocks[key], location / key)
+    block = _installed_block(algo, env)
+    return atari.preprocessed(block) if exp_manager.ExperimentManager.is_atari(env) else block
 
+
+def _installed_block(algo: str, env: str) -> Block:
     ours, our_location = _read_installed(OUR_YAMLS, algo)
     if key := _listed(env, ours):
         return Block(algo, env).override(ours[key], our_location / key)

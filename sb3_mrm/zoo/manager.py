@@ -10,6 +10,7 @@ from contextlib import redirect_stdout
 from copy import deepcopy
 from typing import Any
 
+import gymnasium as gym
 from gymnasium import spaces
 from rl_zoo3 import ALGOS
 from rl_zoo3.exp_manager import ExperimentManager
@@ -17,7 +18,6 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -26,10 +26,10 @@ from sb3_mrm.errors import Location
 from sb3_mrm.rules import Partitions, resolve_partitions
 from sb3_mrm.zoo import ALGORITHM_CLASSES, register_algorithms
 from sb3_mrm.zoo.blocks import NULLABLE, Block, parameters
+from sb3_mrm.zoo.spaces import grid_extractor, missing_wrapper, suitable_policy
 
 # Training envs are seeded with the run's seed plus their index, far below this.
 EVALUATION_SEEDS = 2**31
-_SMALLEST_CNN_IMAGE = 36
 _CLASS_ARGUMENTS = {"activation_fn", "features_extractor_class", "optimizer_class"}
 _LISTS_OF_CLASSES = {"env_wrapper", "vec_env_wrapper", "callback"}
 _READ_HERE = {"policy", "noise_type", "noise_std"}
@@ -64,10 +64,21 @@ class BlockManager(ExperimentManager):
         return deepcopy(for_zoo), OrderedDict(sorted(values.items()))
 
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
-        env = super().create_envs(n_envs, eval_env, no_log)
+        try:
+            env = super().create_envs(n_envs, eval_env, no_log)
+        except (AssertionError, NotImplementedError, TypeError, ValueError):
+            # A VecEnv cannot even be built on some spaces, and does not say so.
+            with gym.make(self.block.env, **self.env_kwargs) as single:
+                self._check_spaces(self.env_wrapper(single) if self.env_wrapper else single)
+            raise
+        self._check_spaces(env)
         if eval_env:
             env.seed((self.seed + EVALUATION_SEEDS) % 2**32)
         return env
+
+    def _check_spaces(self, env: gym.Env | VecEnv) -> None:
+        if advice := missing_wrapper(ALGOS[self.algo], env.observation_space, env.action_space):
+            raise self.block.location_of("env_wrapper").error(advice) from None
 
     def _preprocess_action_noise(
         self, hyperparams: dict[str, Any], saved_hyperparams: dict[str, Any], env: VecEnv
@@ -75,15 +86,8 @@ class BlockManager(ExperimentManager):
         # This is the Zoo's last step before the model, and the first that knows the spaces.
         hyperparams = super()._preprocess_action_noise(hyperparams | self._noise(env), saved_hyperparams, env)
         policy = self._policy(env.observation_space)
-        location = self.block.location_of("policy_kwargs")
-        if kwargs := location.mapping(hyperparams.get("policy_kwargs")):
-            if isinstance(policy, str):  # a user's class may take more than its signature shows
-                valid, kind = parameters(ALGOS[self.algo].policy_aliases[policy]), f"argument of {policy}"
-                kwargs = {(location / key).choose(key, valid, kind): kwargs[key] for key in kwargs}
-            classes = {
-                key: _named_class(kwargs[key], location / key) for key in kwargs.keys() & _CLASS_ARGUMENTS
-            }
-            hyperparams["policy_kwargs"] = kwargs | classes
+        if kwargs := self._policy_kwargs(policy, hyperparams.get("policy_kwargs"), env.observation_space):
+            hyperparams["policy_kwargs"] = kwargs
         self._check_buffer(env)
         return self.in_step_with_buffer(hyperparams | {"policy": policy})
 
@@ -102,17 +106,24 @@ class BlockManager(ExperimentManager):
     def _policy(self, space: spaces.Space) -> str | type[BasePolicy]:
         """The policy that the block names, or else the one that suits the observations."""
         aliases, location = ALGOS[self.algo].policy_aliases, self.block.location_of("policy")
-        policy = self.block.values.get("policy")
-        if not policy:
-            kind = "MultiInput" if isinstance(space, spaces.Dict) else "Mlp"
-            if is_image_space(space) and min((space.shape or ())[1:]) >= _SMALLEST_CNN_IMAGE:
-                kind = "Cnn"
-            policy = next((alias for alias in aliases if alias.startswith(kind)), f"{kind}Policy")
+        policy = self.block.values.get("policy") or suitable_policy(aliases, space)
         if isinstance(policy, str) and "." not in policy.strip("."):
             return location.choose(policy, aliases, "policy")
         if BasePolicy not in getattr(cls := _named_class(policy, location), "__mro__", ()):
             raise location.error(f"{policy!r} is not a policy class. Use one of: {', '.join(aliases)}.")
         return cls
+
+    def _policy_kwargs(self, policy: str | type, given: object, space: spaces.Space) -> dict[str, Any]:
+        location = self.block.location_of("policy_kwargs")
+        kwargs = location.mapping(given)
+        if isinstance(policy, str):  # a user's class may take more than its signature shows
+            valid, kind = parameters(ALGOS[self.algo].policy_aliases[policy]), f"argument of {policy}"
+            kwargs = {(location / key).choose(key, valid, kind): kwargs[key] for key in kwargs}
+            if extractor := grid_extractor(policy, space, kwargs.get("normalize_images", True)):
+                kwargs.setdefault("features_extractor_class", extractor)
+        return kwargs | {
+            key: _named_class(kwargs[key], location / key) for key in kwargs.keys() & _CLASS_ARGUMENTS
+        }
 
     def in_step_with_buffer(self, hyperparams: dict[str, Any]) -> dict[str, Any]:
         """Give the buffer the model's ``n_steps`` and ``gamma``, which stock algorithms do not."""

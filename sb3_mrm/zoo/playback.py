@@ -8,9 +8,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from rl_zoo3.utils import ALGOS, get_model_path, get_saved_hyperparams
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_mrm.files import DamagedFileError, reading
-from sb3_mrm.zoo import ALGORITHM_CLASSES
 from sb3_mrm.zoo.checkpoints import STATISTICS, read_statistics
 from sb3_mrm.zoo.patches import overriding, patch
 
@@ -28,6 +28,7 @@ def playing(algo: str) -> Iterator[None]:
 
     def find_settings(folder: str, **kwargs: Any) -> tuple[dict[str, Any], str | None]:
         settings, statistics_folder = get_saved_hyperparams(folder, **kwargs)
+        settings.pop("replay_buffer_class", None)  # enjoy would search it for "HerReplayBuffer"
         if statistics_folder is None and read_statistics(agent, Path(folder).name):  # a zip copied alone
             settings = {"normalize": True, "normalize_kwargs": {}}
         if not settings.get("normalize"):
@@ -38,8 +39,14 @@ def playing(algo: str) -> Iterator[None]:
         return settings, scratch
 
     def load(path: str, **kwargs: Any) -> object:
-        if algo in ALGORITHM_CLASSES:  # the Zoo spares the buffer only for algorithms that it knows
-            kwargs["buffer_size"] = 1
+        if issubclass(algorithm, OffPolicyAlgorithm):
+            kwargs |= {"buffer_size": 1, "optimize_memory_usage": False}
+            # Playing needs no rule, demonstrations or storage folder, which may all be gone.
+            kwargs["custom_objects"] |= {
+                "replay_buffer_class": None,
+                "replay_buffer_kwargs": {},
+                "n_steps": 1,
+            }
         with reading(path):
             return algorithm.load(path, **kwargs)
 

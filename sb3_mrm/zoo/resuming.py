@@ -8,6 +8,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_mrm.buffers import PartitionedReplayBuffer
 from sb3_mrm.buffers.sb3.fit import check_fit
+from sb3_mrm.buffers.sb3.loading import fitted
 from sb3_mrm.errors import Location
 from sb3_mrm.files import DamagedFileError, reading
 from sb3_mrm.zoo.blocks import Block
@@ -28,7 +29,7 @@ def saved_block(algo: str, env: str, config: Path) -> Block:
 def load_buffer(
     model: OffPolicyAlgorithm, agent: Path, truncate_last_trajectory: bool, location: Location
 ) -> None:
-    """Load the saved buffer with the model's quotas. Its other settings are fixed, and so must agree."""
+    """Load the saved buffer with the model's quotas, size and envs. Its other settings must agree."""
     path = beside_checkpoint(agent, "replay_buffer") or agent.with_name("replay_buffer.pkl")
     if not path.exists():
         print(f"The replay buffer starts empty: {agent.name} has none beside it.")
@@ -39,6 +40,7 @@ def load_buffer(
         with reading(path):
             model.load_replay_buffer(path, truncate_last_traj=truncate_last_trajectory)
         assert model.replay_buffer is not None
+        model.replay_buffer = fitted(model.replay_buffer, model, replaces=wanted)
         check_fit(model.replay_buffer, model, replaces=wanted, exact=True)
     except DamagedFileError:
         raise
