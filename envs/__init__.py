@@ -4,6 +4,7 @@ from typing import Any
 
 from gymnasium.envs.registration import WrapperSpec, register, registry
 
+from sb3_mrm.envs.actions import DiscreteActions
 from sb3_mrm.envs.ball_avoider import BallAvoider, BallAvoiderRelative, blind_policy
 from sb3_mrm.envs.catch import Catch
 from sb3_mrm.envs.wrappers import MaskVelocity, ReportSuccess, ScaleObservation
@@ -12,6 +13,7 @@ __all__ = [
     "BallAvoider",
     "BallAvoiderRelative",
     "Catch",
+    "DiscreteActions",
     "MaskVelocity",
     "ReportSuccess",
     "ScaleObservation",

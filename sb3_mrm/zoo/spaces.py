@@ -52,7 +52,7 @@ def missing_wrapper(algorithm: type, observations: spaces.Space, actions: spaces
         wrappers.append(_FLATTEN)
     if issubclass(algorithm, DQN | QRDQN) and isinstance(actions, spaces.MultiDiscrete | spaces.MultiBinary):
         causes.append(f"{type(actions).__name__} actions")
-        wrappers.append("sb3_mrm.envs.actions.DiscreteActions")
+        wrappers.append("sb3_mrm.envs.DiscreteActions")
     if not wrappers:
         return None
     return f'this algorithm cannot take {" or ".join(causes)}. Add "env_wrapper: [{", ".join(wrappers)}]".'

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
 from sb3_mrm.dqn import GridCNN
-from sb3_mrm.envs.actions import DiscreteActions
+from sb3_mrm.envs import DiscreteActions
 from sb3_mrm.errors import Location, SettingsError
 from sb3_mrm.yaml_files import read_value
 from sb3_mrm.zoo import ALGORITHM_CLASSES, register_algorithms
