@@ -97,7 +97,7 @@ def gather(
     actions = np.empty((layout.action_count * rows, engine.action_bytes), np.uint8)
     unpack(layout, records, work, actions)
     actions = actions.view(engine.columns[0].dtype)
-    ids, repeats = _without_padding(work.ids, rows) if layout.is_sequence else (work.ids, None)
+    ids, repeats = _without_padding(layout, work) if layout.is_sequence else (work.ids, None)
     observations = engine.pool.take(ids)
     if env is not None:
         observations = env.normalize_obs(observations)
@@ -150,16 +150,13 @@ def _up_to(span: int, layout: Layout, work: Workspace) -> tuple[Layout, Workspac
     )
 
 
-def _without_padding(ids: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray | None]:
-    """The ids to decode and, if there is padding, which of them each of ``ids`` is.
-
-    Padding repeats its neighbour's id, and a step never does.
-    """
-    by_step = ids.reshape(-1, rows)
+def _without_padding(layout: Layout, work: Workspace) -> tuple[np.ndarray, np.ndarray | None]:
+    """The ids to decode and, if there is padding, which of them each step has. Padding repeats an id."""
+    by_step = work.ids.reshape(layout.id_count, len(work.slots))
     is_new = np.ones(by_step.shape, bool)
     is_new[1:] = by_step[1:] != by_step[:-1]
     if is_new.all():
-        return ids, None
+        return work.ids, None
     positions = is_new.cumsum().reshape(by_step.shape) - 1
     return by_step[is_new], np.maximum.accumulate(positions * is_new).ravel()
 

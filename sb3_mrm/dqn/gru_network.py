@@ -1,30 +1,47 @@
 """A Q-network with a GRU, which acts and trains through the same ``forward``."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BaseModel
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureCNN, create_mlp
+from stable_baselines3.common.torch_layers import (
+    BaseFeaturesExtractor,
+    FlattenExtractor,
+    NatureCNN,
+    create_mlp,
+)
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
 
-from sb3_mrm.dqn.observations import map_observations
+from sb3_mrm.dqn.observations import count_rows, map_observations
+from sb3_mrm.dqn.packing import Packing
 
+UnrollGru = Callable[[nn.GRU, th.Tensor, th.Tensor, Packing], tuple[th.Tensor, th.Tensor]]
 _FRAMES_AT_ONCE = 64  # more fall out of the processor's cache, and take up to twice as long each
 
 
 class Unrolled(NamedTuple):
     """The result of running the network over ``T`` steps of ``n`` sequences.
 
+    Where a sequence is shorter than ``T``, its Q-values from there on and the other fields mean nothing.
+
     :param q_values: ``(T, n, n_actions)``
     :param hidden: ``(n_gru_layers, n, gru_hidden_size)``, after the last step
-    :param inputs: ``(T, n, ...)``: the features, then their differences if used, before scaling
+    :param inputs: ``(n, ...)``: the last step's features, then their differences if used, before scaling
     """
 
     q_values: th.Tensor
     hidden: th.Tensor
     inputs: th.Tensor
+
+
+def unroll(gru: nn.GRU, rows: th.Tensor, hidden: th.Tensor, packing: Packing) -> tuple[th.Tensor, th.Tensor]:
+    """Return the GRU's output for each row, and its hidden state after the last step."""
+    # A PackedSequence would skip the padding, but its backward pass on a CPU is quadratic in the length.
+    outputs, hidden = gru(packing.unpack(rows), hidden)
+    return packing.pack(outputs), hidden
 
 
 class RunningScaler(nn.Module):
@@ -102,39 +119,59 @@ class GruQNetwork(BaseModel):
         n_outputs = gru_hidden_size + n_encoded * skip_connection
         self.head = nn.Sequential(*create_mlp(n_outputs, self.n_actions, net_arch, activation_fn))
 
-    def forward(self, observations: PyTorchObs, actions: th.Tensor | None, states: th.Tensor) -> Unrolled:
+    def forward(
+        self,
+        observations: PyTorchObs,
+        actions: th.Tensor | None,
+        states: th.Tensor,
+        lengths: th.Tensor | None = None,
+        learning_steps: int | None = None,
+        unroll_gru: UnrollGru = unroll,
+    ) -> Unrolled:
         """Run over ``T`` steps.
 
         :param observations: ``(T, n, ...)``
         :param actions: ``(T - 1, n)``: those taken between the observations; None if ``T`` is 1
         :param states: ``(n, state_size)``: the state before the first observation
+        :param lengths: ``(n,)``: the steps that exist, if some are padding
+        :param learning_steps: the first steps, if the features of the others need no gradients
         """
         n = len(states)
+        packing = Packing(count_rows(observations), n, lengths)
         hidden, last_actions, last_features = states[None].split_with_sizes(self.state_sizes, -1)
-        rows = map_observations(lambda part: part.flatten(0, 1), observations)
-        features = self._features(rows)
-        inputs = features = features.reshape(-1, n, features.shape[-1])
+        rows = map_observations(packing.pack, observations)
+        features = self._features(rows, sum(packing.rows_per_step[:learning_steps]))
+        inputs = features
         if self.differences:
+            by_step = packing.unpack(features)
             # No previous action means no previous observation, and so a difference of zero.
-            last_features = th.where(last_actions.any(-1, keepdim=True), last_features, features[:1])
-            inputs = th.cat([features, features - th.cat([last_features, features[:-1]])], -1)
+            last_features = th.where(last_actions.any(-1, keepdim=True), last_features, by_step[:1])
+            inputs = th.cat([features, features - packing.pack(th.cat([last_features, by_step[:-1]]))], -1)
         encoded = inputs if self.scaler is None else self.scaler(inputs)
         if self.previous_action:
             if actions is not None:
                 last_actions = th.cat([last_actions, self._one_hot(actions)])
-            encoded = th.cat([encoded, last_actions], -1)
+            encoded = th.cat([encoded, packing.pack(last_actions)], -1)
         encoded = self.encoder(encoded)
         hidden = hidden.reshape(n, self.gru.num_layers, -1).transpose(0, 1).contiguous()
-        outputs, hidden = self.gru(encoded, hidden)
+        outputs, hidden = unroll_gru(self.gru, encoded, hidden, packing)
         q_values = self.head(th.cat([outputs, encoded], -1) if self.skip_connection else outputs)
-        return Unrolled(q_values, hidden, inputs)
+        return Unrolled(packing.unpack(q_values), hidden, packing.last_step(inputs))
 
     def next_states(self, unrolled: Unrolled, actions: th.Tensor) -> th.Tensor:
         """Return the states after taking ``actions``, of shape ``(n,)``, at the last step."""
-        last_features = unrolled.inputs[-1, :, : self.state_sizes[-1]]
+        last_features = unrolled.inputs[:, : self.state_sizes[-1]]
         return th.cat([*unrolled.hidden.unbind(), self._one_hot(actions), last_features], -1)
 
-    def _features(self, rows: Any) -> th.Tensor:
+    def _features(self, rows: PyTorchObs, learned_rows: int) -> th.Tensor:
+        if learned_rows == count_rows(rows) or isinstance(self.features_extractor, FlattenExtractor):
+            return self._extract(rows)
+        learned = self._extract(map_observations(lambda part: part[:learned_rows], rows))
+        with th.no_grad():
+            rest = self._extract(map_observations(lambda part: part[learned_rows:], rows))
+        return th.cat([learned, rest])
+
+    def _extract(self, rows: Any) -> th.Tensor:
         extractor = self.features_extractor
         if type(extractor) is NatureCNN and rows.is_cpu and len(rows) > _FRAMES_AT_ONCE:
             return th.cat([self.extract_features(part, extractor) for part in rows.split(_FRAMES_AT_ONCE)])

@@ -18,7 +18,7 @@ from sb3_mrm.buffers import PartitionedReplayBuffer, SequenceBatch
 from sb3_mrm.checks import whole_number
 from sb3_mrm.dqn import fast, replay
 from sb3_mrm.dqn.dqn import DQN
-from sb3_mrm.dqn.gru_network import GruQNetwork, Unrolled
+from sb3_mrm.dqn.gru_network import GruQNetwork, Unrolled, UnrollGru, unroll
 from sb3_mrm.dqn.gru_policies import CnnGruPolicy, Explore, MlpGruPolicy, MultiInputGruPolicy
 from sb3_mrm.dqn.losses import (
     Loss,
@@ -137,10 +137,11 @@ class RecurrentDDQN(DQN):
         target_q: th.Tensor,
         reward_scale: th.Tensor | float,
         unclipping: th.Tensor | float | None,
+        unroll_gru: UnrollGru = unroll,
     ) -> tuple[th.Tensor, th.Tensor]:
         """Return the loss, and a priority for each sequence."""
         length = len(batch.mask)
-        q_values = self._unroll(self.q_net, batch, learning_steps=length)
+        q_values = self._unroll(self.q_net, batch, unroll_gru, learning=True)
         actions = batch.actions[self.burn_in : self.burn_in + length].long()
         values = q_values[:length].gather(-1, actions).squeeze(-1)
         next_values = greedy_values(target_q, q_values.detach() if self.double_q else None).squeeze(-1)
@@ -152,29 +153,28 @@ class RecurrentDDQN(DQN):
         return loss, sequence_priorities(targets - values.detach(), batch.mask)
 
     def _unroll(
-        self, network: GruQNetwork, batch: SequenceBatch, learning_steps: int | None = None
+        self,
+        network: GruQNetwork,
+        batch: SequenceBatch,
+        unroll_gru: UnrollGru = unroll,
+        learning: bool = False,
     ) -> th.Tensor:
-        """Return the Q-values after the burn-in. Only the first ``learning_steps`` carry gradients."""
+        """Return the Q-values after the burn-in."""
         actions, states = batch.actions[..., 0].long(), batch.states
 
-        def run(start: int, stop: int, states: th.Tensor) -> Unrolled:
+        def run(start: int, stop: int, lengths: th.Tensor, learning_steps: int | None = None) -> Unrolled:
             window: PyTorchObs = map_observations(lambda part: part[start:stop], batch.observations)
-            return network(window, actions[start : stop - 1] if stop - start > 1 else None, states)
+            return network(window, actions[start : stop - 1], states, lengths, learning_steps, unroll_gru)
 
-        start, end = self.burn_in, len(actions) + 1
-        if start > 0:
+        start = self.burn_in
+        if start > 0 and (th.compiler.is_compiling() or batch.burned_in.any()):
             with th.no_grad():
-                refreshed = network.next_states(run(0, start, states), actions[start - 1])
+                refreshed = network.next_states(run(0, start, start * batch.burned_in), actions[start - 1])
                 states = th.where(batch.burned_in[:, None], refreshed, states)
-        if learning_steps is None:
-            return run(start, end, states).q_values
-        stop = start + learning_steps
-        learned = run(start, stop, states)
-        if not self.double_q:
-            return learned.q_values
-        with th.no_grad():  # the remaining steps only choose the actions to bootstrap from
-            rest = run(stop, end, network.next_states(learned, actions[stop - 1]))
-        return th.cat([learned.q_values, rest.q_values])
+        learning_steps = len(batch.mask) if learning else None
+        if learning and not self.double_q:  # later steps would only choose the actions to bootstrap from
+            return run(start, start + len(batch.mask), batch.mask.sum(0)).q_values
+        return run(start, len(actions) + 1, batch.next_steps[-1] + 1, learning_steps).q_values
 
     @property
     def reward_scale(self) -> float:
@@ -215,7 +215,7 @@ class RecurrentDDQN(DQN):
         observations = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
         actions, self._next_states, inputs = self.policy.step(observations, self._last_states, choose)
         if self.q_net.scaler is not None:
-            self._unseen_inputs.append(inputs[0])
+            self._unseen_inputs.append(inputs)
             if len(self._unseen_inputs) == _STEPS_PER_SCALER_UPDATE:
                 self.q_net.scaler.update(th.cat(self._unseen_inputs))
                 self._unseen_inputs.clear()
