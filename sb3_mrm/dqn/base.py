@@ -203,6 +203,16 @@ class BaseDQN(TrainingLoop):
         self._n_updates += gradient_steps
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         self.logger.record("train/loss", total_loss / max(gradient_steps, 1))
+        if getattr(self.replay_buffer, "prioritized", False) and isinstance(
+            self.replay_buffer, PartitionedReplayBuffer
+        ):
+            self.logger.record("train/beta", self.replay_buffer.beta)
+
+    def _log_batch(self, targets: th.Tensor, td_errors: th.Tensor) -> None:
+        """Log the mean Q-value of a batch's actions, and its mean absolute TD error."""
+        errors = td_errors.ravel().tolist()  # on so few numbers, Python is quicker than PyTorch
+        self.logger.record("train/mean_q", (sum(targets.ravel().tolist()) - sum(errors)) / len(errors))
+        self.logger.record("train/mean_abs_td_error", sum(map(abs, errors)) / len(errors))
 
     def _excluded_save_params(self) -> list[str]:
         rebuilt = ["_fast_path", "_augment_found", "batch_norm_stats", "batch_norm_stats_target"]

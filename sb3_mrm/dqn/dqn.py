@@ -92,7 +92,8 @@ class DQN(BaseDQN):
         """Take ``gradient_steps`` gradient steps, each on a batch of its own."""
         buffer = self._prepare_training()
         if shortcut := self._shortcut(fast.TransitionTraining.of, self):
-            return self._log_training(gradient_steps, shortcut.train(buffer, gradient_steps, batch_size))
+            self._log_training(gradient_steps, shortcut.train(buffer, gradient_steps, batch_size))
+            return self._log_batch(*shortcut.latest_errors()) if gradient_steps > 0 else None
         self.policy.set_training_mode(True)
         total_loss = 0.0
         for _ in range(gradient_steps):
@@ -117,8 +118,10 @@ class DQN(BaseDQN):
             th.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm)
             self.policy.optimizer.step()
 
+            td_errors = targets - values.detach()
             if batch.handles is not None:
-                buffer.update_priorities(batch.handles, targets - values.detach())  # type: ignore[attr-defined]
+                buffer.update_priorities(batch.handles, td_errors)  # type: ignore[attr-defined]
+            self._log_batch(targets, td_errors)
         self.policy.set_training_mode(False)
         self._log_training(gradient_steps, total_loss)
 

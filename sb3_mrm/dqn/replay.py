@@ -16,7 +16,7 @@ DISCOUNTING = (PartitionedReplayBuffer, NStepReplayBuffer)  # the buffers that t
 
 
 class Minibatch(NamedTuple):
-    """SB3's sample fields, any importance weights, and the rows' handles if they have priorities."""
+    """SB3's sample fields, any importance weights, and the rows' handles if their errors are wanted."""
 
     observations: PyTorchObs
     actions: th.Tensor
@@ -32,9 +32,9 @@ def sample(buffer: ReplayBuffer, batch_size: int, env: VecNormalize | None, gamm
     """Call ``buffer.sample`` as SB3 does, and take over the weights and priorities that come with it."""
     samples = buffer.sample(batch_size, env=env)
     rewards, weights, handles = samples.rewards, None, None
-    if isinstance(buffer, PartitionedReplayBuffer) and buffer.weighted:
+    if isinstance(buffer, PartitionedReplayBuffer) and (buffer.weighted or buffer.wants_td_errors):
         rewards, weights, handles = untrack(buffer, samples)
-        handles = handles if buffer.prioritized else None
+        handles = handles if buffer.wants_td_errors else None
     discounts = getattr(samples, "discounts", None)
     rows = samples.observations, samples.actions.long(), samples.next_observations
     return Minibatch(

@@ -17,8 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from sb3_mrm import DQN, PartitionedReplayBuffer, PrioritizedReplayBuffer, QMixDQN, RecurrentDDQN
 from sb3_mrm.dqn import fast
 from sb3_mrm.dqn.fast import guard
-from sb3_mrm.dqn.fast.cuda_graphs import CudaGraphs
-from sb3_mrm.dqn.fast.networks import QFunction
+from sb3_mrm.dqn.fast.graphs import Graphs
 from sb3_mrm.dqn.fast.training import _stock_draw
 from sb3_mrm.dqn.symmetries import reverse
 from tests.dqn.helpers import ALGORITHMS, AwkwardExtractor, Noise, Watch, assert_same_weights, build
@@ -229,8 +228,7 @@ def test_what_a_gpu_would_record_takes_only_tensors_and_equals_the_plain_path(kw
         kinds.update(map(type, arguments))
         return function(*arguments)
 
-    monkeypatch.setattr(CudaGraphs, "call", call)
-    monkeypatch.setattr(QFunction, "is_recordable", True)
+    monkeypatch.setattr(Graphs, "call", call)
     assert_same_runs(lambda is_fast: build(DQN, fast=is_fast, **BUSY, **kwargs))
     assert kinds - {type(None)} == {th.Tensor}
 

@@ -94,7 +94,9 @@ def test_updates_equal_sb3s(kwargs, device, fast):
     assert_same_weights(ours.policy, stock.policy, **CLOSE)
     states = [model.policy.optimizer.state_dict()["state"] for model in (ours, stock)]
     th.testing.assert_close(*states, **CLOSE, check_device=False)
-    assert ours.logger.name_to_value == pytest.approx(stock.logger.name_to_value, rel=1e-4)
+    logged = ours.logger.name_to_value
+    del logged["train/mean_q"], logged["train/mean_abs_td_error"]
+    assert logged == pytest.approx(stock.logger.name_to_value, rel=1e-4)
 
 
 @pytest.mark.skipif(th.__version__ < "2.13", reason="compile=True needs PyTorch 2.13")

@@ -13,12 +13,14 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 
-from sb3_mrm.dqn.fast.cuda_graphs import CudaGraphs
+from sb3_mrm.dqn.fast.fixed_networks import is_fixed, takes_any_layout
+from sb3_mrm.dqn.fast.graphs import Graphs
 from sb3_mrm.dqn.fast.guard import Guard
 from sb3_mrm.dqn.observations import Observation, count_rows, map_observations
 
 # Multiplications per call up to which NumPy's lower overhead wins, and its BLAS starts no threads.
 _NUMPY_LIMIT = 200_000
+_LARGE_SIDE = 32
 _ZERO = np.zeros((), np.float32)
 
 
@@ -32,16 +34,19 @@ class QFunction:
         self.network = network
         self.parameters: list[th.Tensor] = list(network.parameters())
         self.is_perceptron = _is_perceptron(guard, network)
+        self._is_fixed = is_fixed(guard, network)
+        self._takes_any_layout = self._is_fixed and takes_any_layout(network)
         self._keys = list(getattr(network.features_extractor, "extractors", ())) if self.is_perceptron else []
         self._layers = _in_pairs(self.parameters)
         self._numpy_rows = _NUMPY_LIMIT // sum(map(th.numel, self.parameters)) if self.is_perceptron else 0
-        self._graphs = CudaGraphs()
+        self._graphs = Graphs()
         self._addresses: list[int] = []
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
 
     def __call__(self, observations: PyTorchObs) -> th.Tensor:
         if not self.is_perceptron:
-            return self.network(observations)
+            is_free = self._takes_any_layout and self.parameters[0].is_cpu
+            return self.network(map_observations(_channels_last, observations) if is_free else observations)
         if isinstance(observations, dict):
             values = th.cat([observations[key].float().flatten(1) for key in self._keys], 1)
         else:
@@ -53,7 +58,9 @@ class QFunction:
 
     @property
     def is_recordable(self) -> bool:
-        """Whether it launches the same GPU kernels on every batch. CUDA graphs take no dicts."""
+        """Whether its passes are replayed. On a GPU that is only a perceptron's, over a Box."""
+        if self.parameters[0].is_cpu:
+            return self._is_fixed
         return self.is_perceptron and self.parameters[0].is_cuda and not self._keys
 
     def detached(self, observations: PyTorchObs) -> th.Tensor:
@@ -75,7 +82,7 @@ class QFunction:
 
     def set_training_mode(self, mode: bool) -> None:
         """Switch dropout and batch normalisation, if the network can have any."""
-        if not self.is_perceptron and self.network.training != mode:
+        if not self._is_fixed and self.network.training != mode:
             self.network.set_training_mode(mode)
 
     def evaluate(self, observations: Observation) -> np.ndarray:
@@ -100,6 +107,12 @@ class QFunction:
             values = values.dot(weight)
             values += bias
         return values
+
+
+def _channels_last(part: th.Tensor) -> th.Tensor:
+    """Lay large images out as oneDNN's convolutions are quickest on. Their shape stays."""
+    is_large = part.ndim == 4 and min(part.shape[2:]) >= _LARGE_SIDE
+    return part.contiguous(memory_format=th.channels_last) if is_large else part
 
 
 def _in_pairs(parameters: list[th.Tensor]) -> list[tuple[th.Tensor, th.Tensor]]:

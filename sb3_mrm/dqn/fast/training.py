@@ -1,7 +1,7 @@
 """The algorithms' ``train()``, with direct draws and passes, and one target pass for several batches."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -39,6 +39,7 @@ class Training(ABC):
     """Gradient steps on networks that have no hooks."""
 
     _fixed_loss: Callable | None = None
+    latest_step: tuple[tuple[Any, ...], Any]  # what its loss function was given, and the TD errors
 
     def __init__(self, guard: Guard, model: "DQN", loss_function: LossFunction) -> None:
         self._model = model
@@ -76,13 +77,17 @@ class Training(ABC):
                 )
                 total_loss += loss
                 if handles is not None:
-                    buffer.update_priorities(handles, errors)  # type: ignore[attr-defined]
+                    buffer.update_priorities(handles, errors.clone())  # type: ignore[attr-defined, union-attr]
+                self.latest_step = arguments, errors
+        self._updater.finish()
         self._online.set_training_mode(False)
         return check_loss(float(total_loss))
 
     def _batches_at_once(self, buffer: ReplayBuffer, batch_size: int) -> int:
         """Batches can be drawn ahead only if no step between them could change them or their targets."""
-        is_fixed = self._model._shortcut(_stock_draw, buffer) and not getattr(buffer, "prioritized", False)
+        is_fixed = self._model._shortcut(_stock_draw, buffer) and not getattr(
+            buffer, "wants_td_errors", False
+        )
         if not (is_fixed and self._may_draw_ahead) or self._target.network.training:
             return 1
         length = getattr(buffer, "sequence_length", None)
@@ -106,21 +111,31 @@ class TransitionTraining(Training):
         model = self._model
         draw, env = model._shortcut(_stock_draw, buffer) or replay.sample, model._vec_normalize_env
         if count > 1 and draw is _sample_uniformly and buffer.n_envs == 1 and model.augment is None:
-            # In one env, one draw gives the same rows.
-            fields = (each.chunk(count) for each in draw(buffer, batch_size * count, env, model.gamma)[:5])  # type: ignore[union-attr]
-            batches = [Minibatch(*rows, model.gamma) for rows in zip(*fields, strict=True)]  # type: ignore[call-arg]
+            batches = [draw(buffer, batch_size * count, env, model.gamma)]  # in one env, the same rows
         else:
             batches = [model._augmented(draw(buffer, batch_size, env, model.gamma)) for _ in range(count)]
-        target_qs = self._target.detached(join([batch.next_observations for batch in batches]))
-        parts = target_qs.chunk(count) if count > 1 else [target_qs]
-        for batch, target_q in zip(batches, parts, strict=True):
-            online_q = None
-            if model.double_q:
-                self._online.set_training_mode(False)
-                online_q = self._online.detached(batch.next_observations)
-            next_values = greedy_values(target_q, online_q)
-            targets = td_targets(batch.rewards, batch.dones, batch.discounts, next_values)
-            yield (batch.observations, batch.actions, targets, batch.weights), batch.handles
+        rows = (
+            Minibatch(*(join(list(field)) for field in zip(*batches, strict=True)))
+            if batches[1:]
+            else batches[0]
+        )
+        target_q = self._target.detached(rows.next_observations)
+        if count == 1:
+            yield self._step_on(rows, target_q), rows.handles
+        elif model.double_q:  # each step changes the next one's targets
+            for batch, part in zip(_split(rows, count), target_q.chunk(count), strict=True):
+                yield self._step_on(Minibatch(*batch), part), None
+        else:
+            for arguments in _split(self._step_on(rows, target_q), count):
+                yield arguments, None
+
+    def _step_on(self, batch: Minibatch, target_q: th.Tensor) -> tuple[Any, ...]:
+        online_q = None
+        if self._model.double_q:
+            self._online.set_training_mode(False)
+            online_q = self._online.detached(batch.next_observations)
+        targets = td_targets(batch.rewards, batch.dones, batch.discounts, greedy_values(target_q, online_q))
+        return batch.observations, batch.actions, targets, batch.weights
 
     def _loss(
         self,
@@ -131,15 +146,33 @@ class TransitionTraining(Training):
         unclipping: th.Tensor | float | None,
     ) -> tuple[th.Tensor, th.Tensor | None]:
         values = self._online(observations).gather(1, actions)
+        errors = targets - values.detach()
         if self._fixed_loss and weights is None and unclipping is None:
-            return self._fixed_loss(values, targets, _MEAN), None
-        return td_loss(self._row_loss, values, targets, weights, unclipping), targets - values.detach()
+            return self._fixed_loss(values, targets, _MEAN), errors
+        return td_loss(self._row_loss, values, targets, weights, unclipping), errors
+
+    def latest_errors(self) -> tuple[th.Tensor, th.Tensor]:
+        """Return the targets and the TD errors of the latest step."""
+        arguments, errors = self.latest_step
+        return arguments[2], errors
 
 
 def join(parts: list[Any], axis: int = 0) -> Any:
+    """Concatenate tensors or dicts of them. Anything else is the same in all parts."""
     if isinstance(parts[0], dict):
         return {key: join([part[key] for part in parts], axis) for key in parts[0]}
-    return th.cat(parts, axis) if len(parts) > 1 else parts[0]
+    return th.cat(parts, axis) if len(parts) > 1 and isinstance(parts[0], th.Tensor) else parts[0]
+
+
+def _split(fields: Iterable[Any], count: int) -> Iterator[tuple[Any, ...]]:
+    """Undo :func:`join` for each field, and yield the fields of one part after another."""
+
+    def parts_of(field: Any) -> Iterable[Any]:
+        if isinstance(field, dict):
+            return [dict(zip(field, parts, strict=True)) for parts in _split(field.values(), count)]
+        return field.chunk(count) if isinstance(field, th.Tensor) else [field] * count
+
+    return zip(*map(parts_of, fields), strict=True)
 
 
 def copy_to_target(guard: Guard, model: "DQN") -> Callable[[float], object] | None:
@@ -168,7 +201,7 @@ def _draw_from_ours(
 ) -> Minibatch:
     batch = buffer.draw(n, env)
     weights = batch.weights if buffer.weighted else None
-    handles = batch.handles if buffer.prioritized else None
+    handles = batch.handles if buffer.wants_td_errors else None
     discounts = gamma if batch.discounts is None else batch.discounts
     return Minibatch(batch.observations, batch.actions.long(), *batch[2:5], discounts, weights, handles)
 

@@ -1,19 +1,21 @@
-"""One gradient step, compiled or replayed as a CUDA graph where it can be, with Adam in one kernel.
+"""One gradient step, compiled or replayed as a recording where it can be, with Adam in one kernel.
 
 PyTorch's Python wrappers cost more than the arithmetic of a small network, so this file calls the
-autograd engine and the fused Adam kernel directly. The optimiser object still holds all state.
+autograd engine directly.
 """
 
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from importlib import import_module
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch as th
 
-from sb3_mrm.dqn.fast.cuda_graphs import CudaGraphs
+from sb3_mrm.dqn.fast.adam import FusedAdam, flat_array
+from sb3_mrm.dqn.fast.graphs import Graphs
 from sb3_mrm.dqn.fast.guard import Guard
 from sb3_mrm.dqn.fast.networks import QFunction
 from sb3_mrm.dqn.losses import check_loss
@@ -31,7 +33,6 @@ _PRIVATE_NAMES = attrgetter(
     *("_fused_adam_", "_fused_adamw_", "_foreach_add_", "_foreach_mul"),
     *("_C._nn.flatten_dense_tensors", "autograd.graph._engine_run_backward"),
 )
-_ADAM_STATE = itemgetter("exp_avg", "exp_avg_sq", "step")
 _OPTIMIZERS = import_module("torch.optim.optimizer")  # torch.optim hides it
 
 
@@ -63,8 +64,9 @@ class Updater:
         self._optimizer = optimizer = model.policy.optimizer
         self.is_compiled = guard.attribute(model, "compile")
         self._differentiate = _compile(_differentiate, model.device) if self.is_compiled else _differentiate
-        self._graphs = CudaGraphs()
-        self._counts, self._count_addresses = list[memoryview](), list[int]()
+        self._graphs, self._adam = Graphs(), FusedAdam(optimizer)
+        self._flattened: tuple[Gradients, list[np.ndarray]] = (), []
+        self._recorded: Gradients = ()
         # A PyTorch scheduler replaces `step`, to count the calls.
         is_adam = type(optimizer) in (th.optim.Adam, th.optim.AdamW) and len(optimizer.param_groups) == 1
         self.is_fused = is_adam and guard.is_stock(optimizer, "step")
@@ -74,25 +76,43 @@ class Updater:
     ) -> tuple[th.Tensor | float, th.Tensor | None]:
         """Update the parameters, except frozen and unused ones, and return the loss and the TD errors.
 
-        :param fixed_loss: names the loss function's settings, if it always launches the same kernels
+        :param fixed_loss: names the loss function's settings, if it always launches the same kernels. The
+            next step may then overwrite the TD errors, and :meth:`finish` must follow the last one.
         """
         network = self._network
         trainable = [each for each in network.parameters if each.requires_grad]
-        if fixed_loss and network.is_recordable and not self.is_compiled:
-            recordable, settings = partial(self._gradients_for_recording, max_norm), (fixed_loss, max_norm)
-            loss, td_errors, gradients = self._graphs.call(recordable, batch, network.parameters, settings)
-        else:
+        if not (fixed_loss and network.is_recordable) or self.is_compiled:
             is_closed = bool(fixed_loss) and network.is_perceptron
             loss, td_errors, gradients = self._gradients(batch, trainable, max_norm, is_closed)
+        elif network.parameters[0].is_cpu:
+            recordable = partial(self._unclipped_gradients, trainable)
+            loss, td_errors, gradients = self._graphs.call(recordable, batch, network.parameters, fixed_loss)
+            self._recorded = gradients
+            if max_norm < math.inf:
+                squared_norm = sum([float(each.dot(each)) for each in self._flat(gradients)])
+                gradients = _clipped(gradients, squared_norm, max_norm)
+        else:
+            recordable, settings = partial(self._gradients_for_cuda, max_norm), (fixed_loss, max_norm)
+            loss, td_errors, gradients = self._graphs.call(recordable, batch, network.parameters, settings)
         # On a CPU this is before the weights are spoilt. A GPU is asked once, after its run of steps.
         checked = check_loss(loss.item()) if loss.is_cpu else loss
         if len(trainable) < len(network.parameters):  # a layer may have been frozen since the last step
             network.network.zero_grad()
+        used = []
         for parameter, gradient in zip(trainable, gradients, strict=True):
             parameter.grad = None if gradient is None else gradient.contiguous()
-        if not (self.is_fused and self._step_fused_adam()):
+            if gradient is not None:
+                used.append(parameter)
+        if not (self.is_fused and self._adam.step(used, partial(self._flat, gradients))):
             self._optimizer.step()
         return checked, td_errors
+
+    def finish(self) -> None:
+        """Leave the parameters with gradients that no later step overwrites, since a user may keep them."""
+        recorded, self._recorded = set(map(id, self._recorded)), ()
+        for parameter in self._network.parameters if recorded else ():
+            if (gradient := parameter.grad) is not None and id(gradient) in recorded:
+                parameter.grad = gradient.clone()
 
     def _gradients(
         self, batch: tuple[Any, ...], trainable: list[th.Tensor], max_norm: float, is_closed: bool = True
@@ -101,52 +121,32 @@ class Updater:
             self._loss_function, batch, trainable, max_norm < math.inf, is_closed
         )
         if squared_norm is not None:
-            gradients = _clipped(gradients, squared_norm, max_norm)
+            gradients = _clipped(gradients, squared_norm.item() if loss.is_cpu else squared_norm, max_norm)
         return loss, td_errors, gradients
 
-    def _gradients_for_recording(self, max_norm: float, *batch: th.Tensor | None) -> Result:
+    def _unclipped_gradients(self, trainable: list[th.Tensor], *batch: Any) -> Result:
+        loss, td_errors, gradients = self._gradients(batch, trainable, math.inf)
+        return loss, td_errors, [None if each is None else each.contiguous() for each in gradients]
+
+    def _gradients_for_cuda(self, max_norm: float, *batch: th.Tensor | None) -> Result:
         # A Q-value that the user still holds ties the parameters to a stream that is not being recorded.
         with self._network.fresh_parameters() as parameters:
             return self._gradients(batch, [each for each in parameters if each.requires_grad], max_norm)
 
-    def _step_fused_adam(self) -> bool:
-        """Take the step of a stock Adam or AdamW in one kernel, or return False if the kernel cannot."""
-        optimizer = self._optimizer
-        group = optimizer.param_groups[0]
-        parameters = [each for each in group["params"] if each.grad is not None]
-        states = [optimizer.state[each] for each in parameters]  # empty before its own first step
-        if group["amsgrad"] or not (states and all(states) and all(map(th.Tensor.is_contiguous, parameters))):
-            return False
-        if parameters[0].is_cuda:
-            for state in states:  # the kernel reads the count on the device
-                state["step"] = state["step"].to(parameters[0].device)
-        elif not parameters[0].is_cpu:
-            return False
-        means, variances, steps = zip(*map(_ADAM_STATE, states), strict=True)
-        self._count_a_step(steps)
-        kernel = th._fused_adamw_ if group["decoupled_weight_decay"] else th._fused_adam_
-        (beta1, beta2), gradients = group["betas"], [each.grad for each in parameters]
-        settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
-        with th.no_grad():
-            kernel(parameters, gradients, means, variances, [], steps, beta1=beta1, beta2=beta2, **settings)
-        return True
-
-    def _count_a_step(self, steps: Sequence[th.Tensor]) -> None:
-        if not steps[0].is_cpu:
-            th._foreach_add_(list(steps), 1)
-            return
-        if (addresses := list(map(th.Tensor.data_ptr, steps))) != self._count_addresses:
-            # Through these views, adding 1 takes a tenth of the time that it takes PyTorch.
-            self._counts, self._count_addresses = [each.numpy()[None].data for each in steps], addresses
-        for count in self._counts:
-            count[0] += 1
+    def _flat(self, gradients: Gradients) -> list[np.ndarray]:
+        if gradients is not self._flattened[0]:  # a recording returns the same ones every time
+            self._flattened = (
+                gradients,
+                [flat_array(each.contiguous()) for each in gradients if each is not None],
+            )
+        return self._flattened[1]
 
 
-def _clipped(gradients: Gradients, squared_norm: th.Tensor, max_norm: float) -> Gradients:
+def _clipped(gradients: Gradients, squared_norm: th.Tensor | float, max_norm: float) -> Gradients:
     scale: Any
-    if not squared_norm.is_cpu:  # reading the norm would wait for the device
+    if isinstance(squared_norm, th.Tensor):  # reading the norm would wait for the device
         scale = (max_norm / (squared_norm.sqrt() + 1e-6)).clamp_(max=1.0)
-    elif not (scale := max_norm / (math.sqrt(squared_norm.item()) + 1e-6)) < 1:
+    elif not (scale := max_norm / (math.sqrt(squared_norm) + 1e-6)) < 1:
         return gradients
     # Not in place: autograd may hand two parameters the same tensor.
     scaled = iter(th._foreach_mul([each for each in gradients if each is not None], scale))

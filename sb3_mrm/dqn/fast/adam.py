@@ -1,0 +1,77 @@
+"""The step of a stock Adam or AdamW, without the Python wrappers that cost more than its arithmetic."""
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+from operator import itemgetter
+
+import numpy as np
+import torch as th
+
+from sb3_mrm.dqn.fast import adam_kernel
+
+_STATE = itemgetter("exp_avg", "exp_avg_sq", "step")
+# With fewer weights, a short run would not win back the time that Numba takes to start.
+_OWN_KERNEL_FROM = 30_000
+
+
+class FusedAdam:
+    """Steps an optimiser with one group of parameters. The optimiser still holds all state."""
+
+    def __init__(self, optimizer: th.optim.Optimizer) -> None:
+        self._optimizer = optimizer
+        self._addresses: list[int] = []
+        self._counts: list[memoryview] = []  # through these, adding 1 takes a tenth of PyTorch's time
+        self._arrays: list[list[np.ndarray]] = []  # each parameter and its moments, if our kernel suits them
+
+    def step(self, parameters: list[th.Tensor], flat_gradients: Callable[[], Sequence[np.ndarray]]) -> bool:
+        """Update the parameters that have a gradient, or return False if no fused kernel can."""
+        group = self._optimizer.param_groups[0]
+        states = [self._optimizer.state[each] for each in parameters]  # empty before its own first step
+        if group["amsgrad"] or not (states and all(states) and all(map(th.Tensor.is_contiguous, parameters))):
+            return False
+        if parameters[0].is_cuda:
+            for state in states:  # the kernel reads the count on the device
+                state["step"] = state["step"].to(parameters[0].device)
+        elif not parameters[0].is_cpu:
+            return False
+        means, variances, steps = zip(*map(_STATE, states), strict=True)
+        (beta1, beta2), is_decoupled = group["betas"], group["decoupled_weight_decay"]
+        if parameters[0].is_cuda:
+            th._foreach_add_(list(steps), 1)
+        else:
+            self._follow(parameters, means, variances, steps)
+            for count in self._counts:
+                count[0] += 1
+        if self._arrays and th.get_num_threads() == 1 and not group["maximize"]:
+            decays = (group["weight_decay"], 0) if is_decoupled else (0, group["weight_decay"])
+            numbers = tuple(map(float, (group["lr"], beta1, beta2, group["eps"], *decays)))
+            for arrays, gradient, count in zip(self._arrays, flat_gradients(), self._counts, strict=True):
+                adam_kernel.adam_step(*arrays, gradient, count[0], numbers)
+            return True
+        kernel = th._fused_adamw_ if is_decoupled else th._fused_adam_
+        gradients = [each.grad for each in parameters]
+        settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+        with th.no_grad():
+            kernel(parameters, gradients, means, variances, [], steps, beta1=beta1, beta2=beta2, **settings)  # type: ignore[arg-type]
+        return True
+
+    def _follow(self, *tensors: Sequence[th.Tensor]) -> None:
+        """Keep the views on the parameters, both moments and the counts up to date."""
+        addresses = list(map(th.Tensor.data_ptr, chain(*tensors)))
+        if addresses == self._addresses:
+            return
+        *updated, steps = tensors
+        self._addresses, self._counts = addresses, [each.numpy()[None].data for each in steps]
+        rows = list(zip(*updated, strict=True))
+        suits = (
+            adam_kernel.IS_COMPILED
+            and sum(map(th.numel, updated[0])) >= _OWN_KERNEL_FROM
+            and all(each.dtype is th.float32 and each.is_contiguous() for each in chain(*updated))
+            and all(each.shape == row[0].shape for row in rows for each in row)  # it checks no bounds
+        )
+        self._arrays = [list(map(flat_array, row)) for row in rows] if suits else []
+
+
+def flat_array(tensor: th.Tensor) -> np.ndarray:
+    """A view of a contiguous tensor."""
+    return tensor.detach().numpy().reshape(-1)
