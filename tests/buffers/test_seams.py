@@ -26,6 +26,9 @@ class Zipped(Storage):
     def __init__(self, _row_bytes, _expected_rows):
         self.rows = {}
 
+    def nbytes(self, _count):
+        return sum(map(len, self.rows.values()))
+
     def reserve(self, count):
         return count
 

@@ -15,6 +15,15 @@ STEP_IDS = np.dtype(
 class Storage(ABC):
     """Keeps each observation, a row of bytes, under an id. Writing to an id replaces what it held."""
 
+    @property
+    def file_bytes(self) -> int:
+        """The bytes that it keeps on disk."""
+        return 0
+
+    @abstractmethod
+    def nbytes(self, count: int) -> int:
+        """The bytes of memory that the ids below ``count`` take."""
+
     @abstractmethod
     def reserve(self, count: int) -> int:
         """Make room for the ids below ``count``. Returns how many ids there is room for."""

@@ -7,7 +7,8 @@ import numpy as np
 from sb3_mrm.buffers.storage.base import Storage
 from sb3_mrm.jit import byte_pointer, copy_bytes, entry_kernel, kernel
 
-_CHUNK_BYTES = 1 << 26
+_CHUNK_BYTES = 1 << 20  # At most. Loading copies the last chunk, and adopts the others.
+_SLAB_CHUNKS = 128  # Allocated together, since the system gives its huge pages to large arrays only.
 
 
 class _Chunks(NamedTuple):
@@ -20,18 +21,22 @@ class PlainStorage(Storage):
     """Grows a chunk at a time, so that it never moves a row or reserves for the worst case."""
 
     def __init__(self, row_bytes: int, expected_rows: int) -> None:
-        bits = min(expected_rows, _CHUNK_BYTES // max(row_bytes, 8)).bit_length()
+        bits = min(2 * expected_rows, max(_CHUNK_BYTES // max(row_bytes, 8), 1)).bit_length() - 1
+        self._slab_shape = min((expected_rows >> bits) + 1, _SLAB_CHUNKS), 1 << bits, row_bytes
         self._arrays: list[np.ndarray] = []
         self._chunks = _Chunks(np.zeros(0, np.intp), bits, row_bytes)
 
+    def nbytes(self, count: int) -> int:
+        return count * self._chunks.row_bytes
+
     def reserve(self, count: int) -> int:
-        _, bits, row_bytes = self._chunks
-        while len(self._arrays) << bits < count:
-            self._arrays.append(np.zeros((1 << bits, row_bytes), np.uint8))
-        self._chunks = _Chunks(
-            np.array([each.ctypes.data for each in self._arrays], np.intp), bits, row_bytes
-        )
-        return len(self._arrays) << bits
+        addresses, bits, _ = self._chunks
+        needed = -(-count >> bits)
+        while len(self._arrays) < needed:
+            self._arrays += list(np.zeros(self._slab_shape, np.uint8))
+        if added := [chunk.ctypes.data for chunk in self._arrays[len(addresses) :]]:
+            self._chunks = self._chunks._replace(addresses=np.append(addresses, added))
+        return needed << bits
 
     def write(self, ids: np.ndarray, obs: np.ndarray, next_obs: np.ndarray) -> None:
         _write(self._chunks, ids, obs, next_obs)
@@ -42,20 +47,29 @@ class PlainStorage(Storage):
     def state(self, count: int) -> dict[str, Any]:
         bits = self._chunks.bits
         chunks = [self._arrays[start >> bits][: count - start] for start in range(0, count, 1 << bits)]
-        return {"chunk_bits": bits, "chunks": chunks}
+        return {"chunks": chunks}
 
     def restore(self, state: dict[str, Any]) -> int:
-        self._arrays, self._chunks = [], self._chunks._replace(bits=int(state["chunk_bits"]))
-        full_shape, count = (1 << self._chunks.bits, self._chunks.row_bytes), 0
-        for chunk in state["chunks"]:
-            count += len(chunk)
-            if chunk.shape == full_shape:  # Adopted, so that loading needs no second copy.
-                self._arrays.append(np.require(chunk, np.uint8, ["C", "W"]))
-            else:
-                self._arrays.append(np.zeros(full_shape, np.uint8))
-                self._arrays[-1][: len(chunk)] = chunk
+        self._arrays, self._chunks = [], self._chunks._replace(addresses=np.zeros(0, np.intp))
+        rows, count = 1 << self._chunks.bits, 0
+        for saved in saved_chunks(state, self._chunks.row_bytes):
+            while len(saved):  # Its chunks may be of another size.
+                start = count % rows
+                part, saved = saved[: rows - start], saved[rows - start :]
+                if len(part) == rows:
+                    self._arrays.append(np.require(part, np.uint8, ["C", "W"]))
+                else:
+                    self._arrays += [] if start else [np.zeros(self._slab_shape[1:], np.uint8)]
+                    self._arrays[-1][start : start + len(part)] = part
+                count += len(part)
         self.reserve(count)
         return count
+
+
+def saved_chunks(state: dict[str, Any], row_bytes: int) -> list[np.ndarray]:
+    if any(chunk.shape[1:] != (row_bytes,) for chunk in state["chunks"]):
+        raise ValueError("the observations do not match their space")
+    return state["chunks"]
 
 
 @kernel

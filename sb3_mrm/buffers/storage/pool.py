@@ -1,15 +1,20 @@
 """Gives each observation an id with a reference count, and types the bytes that a storage keeps."""
 
-import math
 import os
+import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import get_obs_shape
 
 from sb3_mrm.buffers.storage.base import Storage
+from sb3_mrm.buffers.storage.fields import Field as Field
+from sb3_mrm.buffers.storage.fields import fields_of
+from sb3_mrm.buffers.storage.forecast import Forecast
+from sb3_mrm.buffers.storage.frames import FrameStorage
 from sb3_mrm.buffers.storage.plain import PlainStorage
+from sb3_mrm.buffers.storage.stacks import is_image
+from sb3_mrm.buffers.storage.tables import count_references, resized
 from sb3_mrm.jit import kernel
 
 Arrays = np.ndarray | dict[str, np.ndarray]  # Observations, by key for a Dict space.
@@ -20,38 +25,6 @@ class PoolArrays(NamedTuple):
     references: np.ndarray
     free_ids: np.ndarray  # A stack.
     counts: np.ndarray  # USED: ids ever handed out. FREE: height of the stack.
-
-
-class Field(NamedTuple):
-    """One Dict key's place in a row. Any other space is a single field with no key."""
-
-    key: str | None
-    dtype: np.dtype
-    env_shape: tuple[int, ...]
-    sample_shape: tuple[int, ...]  # SB3 samples a Discrete as (1,).
-    offset: int
-    size: int
-
-    def view(self, rows: np.ndarray) -> np.ndarray:
-        """This field of each row of bytes, typed and shaped as the env gives it."""
-        values = rows[:, self.offset : self.offset + self.size].view(self.dtype)
-        return values.reshape(len(rows), *self.env_shape)
-
-
-def fields_of(space: spaces.Space) -> list[Field]:
-    parts: dict[Any, spaces.Space] = space.spaces if isinstance(space, spaces.Dict) else {None: space}
-    fields, offset = [], 0
-    for key, part in parts.items():
-        sample_shape = get_obs_shape(part)
-        if part.shape is None or isinstance(sample_shape, dict):
-            raise ValueError(f"The observation key {key!r} is a nested space. Flatten it with a wrapper.")
-        if math.prod(part.shape) != math.prod(sample_shape):
-            raise ValueError(f"SB3 cannot store observations of {part}. Flatten them with a wrapper.")
-        dtype = np.dtype(part.dtype)
-        size = dtype.itemsize * math.prod(sample_shape)
-        fields.append(Field(key, dtype, part.shape, sample_shape, offset, size))
-        offset += size
-    return fields
 
 
 class ObservationPool:
@@ -65,21 +38,38 @@ class ObservationPool:
         self.fields = fields_of(space)
         self.is_dict = isinstance(space, spaces.Dict)
         self.row_bytes = sum(field.size for field in self.fields)
-        self.storage: Storage = PlainStorage(self.row_bytes, expected_rows)
+        self.storage: Storage
+        if storage_dir is None and not any(map(is_image, self.fields)):
+            self.storage = PlainStorage(self.row_bytes, expected_rows)
+        else:
+            pool = weakref.proxy(self)  # With a cycle, memory and files would wait for the garbage collector.
+            self.storage = FrameStorage(
+                self.fields, expected_rows, compression == "auto", storage_dir, lambda: pool.free_ids()
+            )
+        self._forecast = Forecast(expected_rows, storage_dir)
+        self._most_ids = 2 * expected_rows  # A transition that has outlived its neighbours needs two.
         self.arrays = PoolArrays(np.zeros(0, np.int32), np.zeros(0, np.int32), np.zeros(2, np.int64))
 
     @property
     def nbytes(self) -> int:
-        return self.arrays.references.nbytes * 2 + self.arrays.counts.item(USED) * self.row_bytes
+        used, free = self.arrays.counts.tolist()
+        return (used + free) * self.arrays.references.itemsize + self.storage.nbytes(used)
+
+    def free_ids(self) -> np.ndarray:
+        return self.arrays.free_ids[: self.arrays.counts[FREE]]
 
     def make_room(self, count: int) -> None:
         """See to it that ``count`` more ids can be acquired."""
-        old = self.arrays
-        used, free = old.counts.tolist()
-        if used - free + count > len(old.references):
-            references, free_ids = np.zeros((2, self.storage.reserve(used - free + count)), np.int32)
-            references[:used], free_ids[:free] = old.references[:used], old.free_ids[:free]
-            self.arrays = PoolArrays(references, free_ids, old.counts)
+        used, free = self.arrays.counts.tolist()
+        if used - free + count > len(self.arrays.references):
+            self._forecast.check(used - free, self.nbytes, self.storage.file_bytes)
+            self._reserve(used - free + count)
+
+    def _reserve(self, count: int) -> None:
+        room, (references, free_ids, counts) = self.storage.reserve(count), self.arrays
+        self.arrays = PoolArrays(
+            resized(references, room, self._most_ids), resized(free_ids, room, self._most_ids), counts
+        )
 
     def take(self, ids: np.ndarray) -> Arrays:
         """The rows ``ids`` (int32), shaped as SB3 samples them: an array, or a dict of arrays."""
@@ -110,16 +100,17 @@ class ObservationPool:
     def state(self) -> dict[str, Any]:
         return self.storage.state(self.arrays.counts.item(USED))
 
-    def restore(self, state: dict[str, Any], held_ids: np.ndarray) -> None:
-        """``held_ids`` lists every reference to a row."""
+    def restore(self, state: dict[str, Any], *held_ids: np.ndarray) -> None:
+        """The arrays ``held_ids``, of any shape, list every reference to a row."""
         used = self.storage.restore(state)
-        if held_ids.max(initial=-1) >= used:
-            raise ValueError("a transition points past the stored observations")
-        references, free_ids = np.zeros((2, self.storage.reserve(used)), np.int32)
-        references[:used] = np.bincount(held_ids, minlength=used)
-        free = np.flatnonzero(references[:used] == 0)
-        free_ids[: len(free)] = free
-        self.arrays = PoolArrays(references, free_ids, np.array([used, len(free)], np.int64))
+        self.arrays.references[:] = 0
+        self._reserve(used)
+        references = self.arrays.references[:used]
+        for held in held_ids:
+            count_references(references, held)
+        free = np.flatnonzero(references == 0)
+        self.arrays.free_ids[: len(free)] = free
+        self.arrays.counts[:] = used, len(free)
 
 
 @kernel
