@@ -1,8 +1,7 @@
-"""What a pickle of a buffer holds: a format version, blocks of bytes, and a checksum of the blocks.
+"""What a pickle of a buffer holds: a format version, a pickle of the buffer's state, and its checksum.
 
-The first block is a pickle of the buffer's state, and the others are that state's large arrays, not
-copied. So nothing is interpreted before it has been checked. The contents of a ``storage_dir`` follow
-the blocks, page by page, each with a checksum of its own.
+The state's large arrays and the pages of a ``storage_dir`` follow it, in spans with checksums of their own.
+So nothing is interpreted before it has been checked, and neither saving nor loading needs a second copy.
 """
 
 import io
@@ -19,25 +18,27 @@ import numpy as np
 
 from sb3_mrm.buffers import migrations
 from sb3_mrm.buffers.storage.disk import FileParts
-from sb3_mrm.buffers.storage.disk import damaged as damaged
+from sb3_mrm.buffers.storage.streaming import Block
+from sb3_mrm.buffers.storage.streaming import damaged as damaged
 
 FORMAT_VERSION = 2
 _LARGE = 1 << 16  # Bytes.
 
 
 def pack(state: dict[str, Any], owner: object, lock: RLock) -> dict[str, Any]:
-    blocks, files = [], list[FileParts]()
+    arrays, files = list[Block](), list[FileParts]()
 
     def stays_inside(array: pickle.PickleBuffer) -> bool:
         if array.raw().nbytes >= _LARGE:
-            blocks.append(np.frombuffer(array.raw(), np.uint8))
+            arrays.append(Block(np.frombuffer(array.raw(), np.uint8)))
         return array.raw().nbytes < _LARGE
 
-    blocks.insert(0, np.frombuffer(dumps(state, owner, stays_inside, files), np.uint8))
+    blocks = [np.frombuffer(dumps(state, owner, stays_inside, files), np.uint8)]
     return {
         "format_version": FORMAT_VERSION,
         "checksum": _checksum(blocks),
         "blocks": blocks,
+        "arrays": arrays,
         "files": files,
         "end": _HeldLock(lock),
     }
@@ -59,8 +60,10 @@ def unpack(saved: dict[str, Any], owner: object) -> dict[str, Any]:
         or saved.get("checksum") != _checksum(saved["blocks"])
     ):
         raise damaged("its checksum does not match")
-    state = loads(saved["blocks"][0], owner, saved["blocks"][1:], saved.get("files", ()))
-    for parts in saved.get("files", ()):  # It may have had to go to another folder.
+    (pickled, *arrays), files = saved["blocks"], saved.get("files", ())
+    arrays += [block.take() for block in saved.get("arrays", ())]
+    state = loads(pickled, owner, arrays, files)
+    for parts in files:  # It may have had to go to another folder.
         state["arguments"]["storage_dir"] = parts.file.folder
     return state
 
@@ -89,6 +92,25 @@ class _HeldLock:
         return tuple, ()
 
 
+class _Pickler(cloudpickle.Pickler):
+    owner: object
+    files: list[FileParts] | None
+
+    def persistent_id(self, candidate: object) -> str | int | None:
+        if self.files is not None and type(candidate) is FileParts:
+            self.files.append(candidate)
+            return len(self.files) - 1
+        return "owner" if candidate is self.owner else None
+
+
+class _Unpickler(pickle.Unpickler):
+    owner: object
+    files: Sequence[FileParts]
+
+    def persistent_load(self, marker: str | int) -> object:
+        return self.files[marker] if isinstance(marker, int) else self.owner
+
+
 def dumps(
     value: object,
     owner: object,
@@ -100,24 +122,16 @@ def dumps(
     A rule may refer to its own buffer, as a method does, or a function that reads a global model. That
     reference is kept as a marker, since following it would never end. Parts of files are added to ``files``.
     """
-
-    class Pickler(cloudpickle.Pickler):
-        def persistent_id(self, candidate: object) -> str | int | None:
-            if files is not None and type(candidate) is FileParts:
-                files.append(candidate)
-                return len(files) - 1
-            return "owner" if candidate is owner else None
-
     stream = io.BytesIO()
-    Pickler(stream, 5, buffer_callback).dump(value)
+    pickler = _Pickler(stream, 5, buffer_callback)
+    pickler.owner, pickler.files = owner, files
+    pickler.dump(value)
     return stream.getvalue()
 
 
 def loads(
     data: bytes, owner: object, buffers: Iterable[np.ndarray] = (), files: Sequence[FileParts] = ()
 ) -> Any:
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, marker: str | int) -> object:
-            return files[marker] if isinstance(marker, int) else owner
-
-    return Unpickler(io.BytesIO(data), buffers=buffers).load()
+    unpickler = _Unpickler(io.BytesIO(data), buffers=buffers)
+    unpickler.owner, unpickler.files = owner, files
+    return unpickler.load()

@@ -1,4 +1,4 @@
-"""The file behind ``storage_dir``, and how its contents pass through a pickle without filling memory."""
+"""The file behind ``storage_dir``."""
 
 import io
 import os
@@ -8,7 +8,7 @@ import weakref
 import zlib
 from typing import Any
 
-from sb3_mrm.files import DamagedFileError
+from sb3_mrm.buffers.storage.streaming import Streamed, check
 
 _IN_ANOTHER_PROCESS = (
     "A buffer with a storage_dir cannot be used in a forked process, which would share its file. "
@@ -61,73 +61,41 @@ class ScratchFile:
                 self.read_into(start + count, memoryview(out)[count:])
 
 
-class FileParts:
-    """Spans of a file, each a start and a length. A copy of it, pickled or not, has a new file.
-
-    Picklers remember all that they have handled. So each span travels as a bytearray, emptied after use.
-    """
+class FileParts(Streamed):
+    """Spans of a file. A copy of it, pickled or not, has a new file."""
 
     def __init__(self, file: ScratchFile, spans: list[tuple[int, int]]) -> None:
-        self.file, self.spans = file, spans
-        self._in_flight = bytearray()
+        super().__init__(spans)
+        self.file = file
 
-    def read(self, start: int, length: int) -> bytearray:
-        self._in_flight.clear()
-        self._in_flight = bytearray(length)
-        self.file.read_into(start, self._in_flight)
-        return self._in_flight
+    def read_into(self, start: int, out: bytearray) -> None:
+        self.file.read_into(start, out)
+
+    def write(self, start: int, data: bytearray) -> None:
+        self.file.write(start, data)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "FileParts":
-        twin = ScratchFile(self.file.folder)
+        twin = FileParts(ScratchFile(self.file.folder), self.spans)
         for start, length in self.spans:
             twin.write(start, self.read(start, length))
-        return FileParts(twin, self.spans)
+        return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         folder = os.fsencode(self.file.folder)
-        return _receive, (folder, zlib.crc32(folder)), [_Span(self, *span) for span in self.spans]
-
-    def __setstate__(self, spans: list[tuple[int, int]]) -> None:
-        self.spans = spans
+        return _empty_file, (folder, zlib.crc32(folder)), self.spans_to_pickle()
 
 
-class _Span:
-    def __init__(self, parts: FileParts, start: int, length: int) -> None:
-        self._parts, self._start, self._length = parts, start, length
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        data = self._parts.read(self._start, self._length)
-        return _receive_span, (self._parts, self._start, data, zlib.crc32(data))
-
-
-# Saved buffers name these two functions.
-def _receive(folder: bytes, checksum: int) -> FileParts:
-    _check(folder, checksum)
+def _empty_file(folder: bytes, checksum: int) -> FileParts:
+    """Saved buffers name this function."""
+    check(folder, checksum)
     file = ScratchFile(os.fsdecode(folder))
     try:
         file.opened()
     except OSError as error:
         warnings.warn(
             f"This buffer was saved with storage_dir={file.folder!r}, which cannot be used here "
-            f"({error.strerror}). It now uses {tempfile.gettempdir()!r}; set TMPDIR to choose another folder.",
+            f"({error.strerror}). It now uses {tempfile.gettempdir()!r}. Set TMPDIR to choose another.",
             stacklevel=2,
         )
         file = ScratchFile(tempfile.gettempdir())
     return FileParts(file, [])
-
-
-def _receive_span(parts: FileParts, start: int, data: bytearray, checksum: int) -> tuple[int, int]:
-    _check(data, checksum)
-    parts.file.write(start, data)
-    length = len(data)
-    data.clear()
-    return start, length
-
-
-def _check(data: bytes | bytearray, checksum: int) -> None:
-    if zlib.crc32(data) != checksum:
-        raise damaged("its checksum does not match")
-
-
-def damaged(cause: object) -> DamagedFileError:
-    return DamagedFileError(f"This saved buffer is damaged ({cause}). Load another copy.")

@@ -41,8 +41,8 @@ class Forecast:
         if to_come * row_bytes > free:
             self._next_check = float("inf")
             warnings.warn(
-                f"This replay buffer will run out of {place}. A transition takes about {row_bytes:,.0f} bytes, "
-                f"so the {to_come:,} still to come need {to_come * row_bytes / 1e9:,.1f} GB, and "
+                f"This replay buffer will run out of {place}. A transition takes about {row_bytes:,.0f} "
+                f"bytes, so the {to_come:,} still to come need {to_come * row_bytes / 1e9:,.1f} GB, and "
                 f"{free / 1e9:,.1f} GB are free. Lower buffer_size to {rows + int(0.8 * free / row_bytes):,}"
                 f"{remedy}.",
                 RuntimeWarning,

@@ -1,4 +1,4 @@
-"""Which frames each row is made of, and where they lie. Each change is one kernel call, whole or not at all."""
+"""Which frames each row is made of, and where they lie. Ctrl-C cannot split a kernel's changes."""
 
 from typing import NamedTuple
 

@@ -15,7 +15,7 @@ from sb3_mrm.buffers.storage.pages import FilePages, MemoryPages, Pages
 from sb3_mrm.buffers.storage.plain import saved_chunks
 from sb3_mrm.buffers.storage.slots import NEW, NEXT_OBS, OBS, Step, assemble, concatenate, make_slots, match
 from sb3_mrm.buffers.storage.stacks import Stack, find_stack, likely_stack, reorder
-from sb3_mrm.buffers.storage.tables import count_references, resized
+from sb3_mrm.buffers.storage.tables import count_references, in_parts, pour, resized
 
 _PAGE_BYTES = 1 << 18, 1 << 22  # The least and the most, unless rows are very large.
 _PAGES = 1 << 13  # That a full buffer would take with nothing shared or compressed.
@@ -181,8 +181,8 @@ class FrameStorage(Storage):
         rows, frames, counts = self._table
         return {
             "stacks": list(map(tuple, self._layout.stacks)),
-            "rows": rows[:count],
-            "frames": frames[: counts[USED]],
+            "rows": in_parts(rows[:count]),
+            "frames": in_parts(frames[: counts[USED]]),
             "key_frames": self._compressor.state(),
             "page_bytes": self._pages.page_bytes,
             "pages": self._pages.state(),
@@ -191,13 +191,15 @@ class FrameStorage(Storage):
     def restore(self, state: dict[str, Any]) -> int:
         if "chunks" in state:
             return self._restore_plain(saved_chunks(state, self._row_bytes))
-        count, used = len(state["rows"]), len(state["frames"])
+        count, used = (sum(map(len, state[name])) for name in ("rows", "frames"))
         self._empty(state["page_bytes"], [Stack(*stack) for stack in state["stacks"]], count)
         self._reserve_frames(used)
         self._compressor.restore(state["key_frames"])
         self._pages.restore(state["pages"])
         rows, frames, counts = self._table
-        rows[:], frames[:used], counts[USED] = state["rows"], state["frames"], used
+        pour(state["rows"], rows)
+        pour(state["frames"], frames)
+        counts[USED] = used
         references = frames["references"][:used]
         references[:] = 0
         count_references(references, rows)

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 _MOST_SET_ASIDE = 1 << 28  # Bytes.
+_PART_BYTES = 1 << 20
 _COUNTED_AT_ONCE = 1 << 14  # Rows.
 
 
@@ -20,6 +21,20 @@ def resized(table: np.ndarray, rows: int, most_expected: int) -> np.ndarray:
         whole = np.zeros((max(2 * rows, set_aside), *table.shape[1:]), table.dtype)
         whole[: len(table)] = table
     return whole[:rows]
+
+
+def in_parts(table: np.ndarray) -> list[np.ndarray]:
+    """Views of the table's rows, to save it in a form that :func:`pour` can free bit by bit."""
+    rows = max(_PART_BYTES // max(table[:1].nbytes, 1), 1)
+    return [table[start : start + rows] for start in range(0, len(table), rows)]
+
+
+def pour(parts: list[np.ndarray], table: np.ndarray) -> None:
+    """Move loaded parts to the start of a table, emptying their list."""
+    end = sum(map(len, parts))
+    while parts:
+        start = end - len(parts[-1])
+        table[start:end], end = parts.pop(), start
 
 
 def count_references(counts: np.ndarray, ids: np.ndarray) -> None:
