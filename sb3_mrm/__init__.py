@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from sb3_mrm.dqn import QMixDQN as QMixDQN
     from sb3_mrm.dqn import RecurrentDDQN as RecurrentDDQN
     from sb3_mrm.rules import Transition as Transition
+    from sb3_mrm.rules import batched as batched
 
 __version__ = "0.2.0.dev0"
 
@@ -30,6 +31,7 @@ _SUBPACKAGE_OF = {
     "QMixDQN": "dqn",
     "RecurrentDDQN": "dqn",
     "Transition": "rules",
+    "batched": "rules",
 }
 __all__ = list(_SUBPACKAGE_OF)
 

@@ -5,6 +5,8 @@ from traceback import walk_stack
 from types import FrameType
 from typing import Any, TypeVar
 
+from stable_baselines3.common.base_class import BaseAlgorithm
+
 T = TypeVar("T")
 
 
@@ -33,3 +35,8 @@ def direct_caller(called: object, kind: type[T], *methods: str) -> T | None:
         if found is not called:
             return found if frame.f_code.co_name in methods and isinstance(found, kind) else None
     return None
+
+
+def is_loading_a_model() -> bool:
+    load = BaseAlgorithm.load.__func__.__code__  # type: ignore[attr-defined]
+    return any(frame.f_code is load for frame, _ in walk_stack(sys._getframe(1)))

@@ -11,8 +11,9 @@ _LONGEST_NAME = 30  # SB3's console table cuts keys short, and fails if two beco
 
 
 class PartitionStatsCallback(BaseCallback):
-    """Logs ``replay_fill/LABEL``, and likewise ``replay_arrivals``, ``replay_sampled_share`` and
-    ``replay_age``, whenever an episode ends, which is when SB3 writes its logs.
+    """Logs ``replay_fill/LABEL``, and likewise ``replay_arrivals``, ``replay_sampled_share``,
+    ``replay_recent_share``, ``replay_td_error`` and ``replay_age``, whenever an episode ends, which is when
+    SB3 writes its logs. It has a buffer without priorities collect TD errors too.
     """
 
     def _on_training_start(self) -> None:
@@ -33,11 +34,12 @@ class PartitionStatsCallback(BaseCallback):
                 f"PartitionStatsCallback needs a model with a PartitionedReplayBuffer, not a "
                 f"{type(buffer).__name__}. Set replay_buffer_class, or leave the callback out."
             )
-        record = self.logger.record
+        record, buffer.track_td_errors = self.logger.record, True
         for position, (label, stats) in enumerate(buffer.stats().items()):
             name = _BREAKS_CSV.sub("_", str(label))
             if name != str(label) or len(name) > _LONGEST_NAME:
                 name = f"{position}_{name}"
-            record(f"replay_fill/{name}", stats["stored"] / stats["capacity"])
-            for key in ("arrivals", "sampled_share", "age"):
-                record(f"replay_{key}/{name}", stats[key])
+            record(f"replay_fill/{name}", stats["stored"] / max(stats["capacity"], 1))
+            for key in ("arrivals", "sampled_share", "recent_share", "td_error", "age"):
+                if stats[key] is not None:
+                    record(f"replay_{key}/{name}", stats[key])

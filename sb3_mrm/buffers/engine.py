@@ -1,7 +1,7 @@
 """The one replay engine: close a window, label it, queue it; split a batch by quota, draw it."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ MAX_OPEN_STEPS = 2**20
 _DONE, _NEEDS_IDS, _NEEDS_SLOTS = range(3)
 
 StepArguments = tuple[Any, ...]  # Those of ``add``.
-_Label = Callable[[Arrivals, np.ndarray], None]
+Label = Callable[[Arrivals, np.ndarray], None]
 
 
 class Engine:
@@ -38,6 +38,7 @@ class Engine:
         n_envs: int,
         observation_space: spaces.Space,
         columns: Sequence[Column],
+        before_first_step: Callable[[bool], None],
     ) -> None:
         self.columns = columns
         self.layout = layout = make_layout(
@@ -57,6 +58,9 @@ class Engine:
         self._windows = Windows(n_envs, layout, self.pool, columns)
         # Only a rule that is a function can read infos.
         self._keeps_infos = layout.span > 1 and isinstance(self.labeller, FunctionLabeller)
+        # Held weakly, so that a buffer's memory is freed as soon as it is dropped.
+        self._before_first_step: Any = weakref.WeakMethod(before_first_step)
+        self._awaits_first_step = True
         self._work, self._request = make_workspace(layout, 1), (1, 1)
 
     @property
@@ -72,69 +76,67 @@ class Engine:
         return self.pool.nbytes + self.queues.nbytes + sum(each.nbytes for each in self._windows.arrays)
 
     @property
+    def holds_env_actions(self) -> bool:
+        return self._windows.holds_env_actions
+
+    @holds_env_actions.setter
+    def holds_env_actions(self, value: bool) -> None:
+        self._windows.holds_env_actions = value
+
+    @property
     def last_slots(self) -> np.ndarray:
         """Those of the last batch that was chosen."""
         return self._work.slots
 
     def carry_on_from(self, old: "Engine") -> None:
         """Take over an engine's quotas and random stream, and count on from its serial numbers."""
-        rings = old.queues.arrays.rings
+        rings, self.holds_env_actions = old.queues.arrays.rings, old.holds_env_actions
         self.queues.arrays.rings["oldest"] = rings["oldest"] + rings["count"]
         self.queues.arrays.rings["share"] = rings["share"]
         self.queues.arrays.quotas[:] = old.queues.arrays.quotas
         self.sampler.arrays.random_state[:] = old.sampler.arrays.random_state
 
-    def add(self, step: StepArguments, windows: Windows | None = None, label: _Label | None = None) -> None:
-        """Add a step to the envs' own stream, or else to the one that ``windows`` cuts."""
-        windows = windows or self._windows
+    def new_windows(self, n_envs: int) -> Windows:
+        """For another stream of steps than the envs'. Its ids must be released afterwards."""
+        return Windows(n_envs, self.layout, self.pool, self.columns)
+
+    def add(self, step: StepArguments) -> None:
+        """Add a step of the envs."""
+        windows = self._windows
         windows.reader.read(*step)
+        if self._awaits_first_step:
+            self._before_first_step()(windows.reader.is_from_gymnasium)
+            self._awaits_first_step = False
+        self.add_read(windows, self.labeller.label)
+
+    def add_read(self, windows: Windows, label: Label, is_demonstrated: bool = False) -> None:
+        """Add the step that the reader of ``windows`` holds."""
         windows.cut_step()
-        self._store(windows, label or self.labeller.label)
+        self._store(windows, label, is_demonstrated)
         if self._keeps_infos:
             windows.recent_infos.append([dict(info or ()) for info in windows.reader.infos])
 
-    def close_windows(self) -> None:
-        self._windows.cut_open()
-        self._store(self._windows, self.labeller.label)
+    def close_windows(self, windows: Windows | None = None, label: Label | None = None) -> None:
+        (windows := windows or self._windows).cut_open()
+        self._store(windows, label or self.labeller.label, False)
 
-    def _store(self, windows: Windows, label: _Label) -> None:
+    def open_windows(self, labelled: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The records that closing them would store and, if asked for, their partitions. Nothing changes."""
+        (windows := self._windows).cut_open()
+        positions = np.zeros(windows.count, np.int64)
+        if labelled and windows.count:
+            self.labeller.with_state(self.labeller.state()).label(windows, positions)
+        return windows.arrays.closed[: windows.count].copy(), positions
+
+    def _store(self, windows: Windows, label: Label, is_demonstrated: bool) -> None:
         if windows.count:
             label(windows, windows.positions)
-        cut = windows.arrays, windows.positions, windows.count
+        cut = windows.arrays, windows.positions, windows.count, is_demonstrated
         while lack := _commit(*cut, self.layout, self.pool.arrays, self.queues.arrays):
             if lack == _NEEDS_IDS:
                 self.pool.make_room(2 * len(windows.arrays.step_ids))
             else:
                 self.queues.make_room()
-
-    def add_all(self, n_envs: int, steps: Callable[[], Iterable[StepArguments]], dry_run: "Engine") -> None:
-        """Add another stream of steps, whole or not at all.
-
-        ``dry_run`` is a tiny engine with the same settings. The rule runs there, so that a failure
-        midway stores nothing here.
-        """
-        labeller, answers = self.labeller.with_state(self.labeller.state()), deque[int]()
-
-        def ask(arrivals: Arrivals, positions: np.ndarray) -> None:
-            labeller.label(arrivals, positions)
-            answers.extend(positions[: arrivals.count].tolist())
-
-        def repeat(arrivals: Arrivals, positions: np.ndarray) -> None:
-            positions[: arrivals.count] = [answers.popleft() for _ in range(arrivals.count)]
-
-        dry_run._add_stream(n_envs, steps(), ask)
-        self._add_stream(n_envs, steps(), repeat)
-        self.labeller = labeller
-
-    def _add_stream(self, n_envs: int, steps: Iterable[StepArguments], label: _Label) -> None:
-        windows = Windows(n_envs, self.layout, self.pool, self.columns)
-        try:
-            for step in steps:
-                self.add(step, windows, label)
-            windows.cut_open()
-            self._store(windows, label)
-        finally:
-            windows.release_ids()
 
     def choose(self, batch_size: int, batches: int) -> Choice:
         if (batch_size, batches) != self._request:
@@ -142,7 +144,7 @@ class Engine:
             rows = size * whole_number("batches", batches, 1, MAX_BATCH_ROWS // size)
             self._work, self._request = make_workspace(self.layout, rows), (size, rows // size)
         queues, windows = self.queues.arrays, self._windows
-        if queues.totals.item(STORED):
+        if queues.totals.item(STORED) or queues.rings["count"].any():
             return self.sampler.choose(queues, self._work, self._request[0])
         windows.cut_open()
         if not windows.count:
@@ -162,6 +164,7 @@ class Engine:
     def restore(self, state: dict[str, Any]) -> None:
         """Refill an empty engine."""
         self._windows.restore(state["windows"])
+        self._awaits_first_step = not self._windows.arrays.cursors.any()
         held_ids = np.concatenate([self.queues.restore(state["queues"]), self._windows.held_ids()])
         self.pool.restore(state["pool"], held_ids)
         self._windows.acquire_ids()
@@ -175,6 +178,7 @@ def _commit(
     windows: WindowArrays,
     positions: np.ndarray,
     count: int,
+    is_demonstrated: bool,
     layout: Layout,
     pool: PoolArrays,
     queues: QueueArrays,
@@ -187,6 +191,7 @@ def _commit(
     for row in range(count):
         for column in range(layout.held_ids):
             pool.references[windows.closed[row, IDS + column]] += 1
-    queues.totals[ADDED] += advance(windows, pool)
+    added = advance(windows, pool)
+    queues.totals[ADDED] += 0 if is_demonstrated else added
     push_all(queues, layout, pool, windows.closed, positions[:count])
     return _DONE

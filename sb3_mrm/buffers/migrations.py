@@ -21,8 +21,9 @@ def from_format_1(state: dict[str, Any]) -> None:
 def widen_records(state: dict[str, Any]) -> None:
     """Add the statistics, each record's count of draws, and an n-step window's second observation."""
     queues, arguments = state["engine"]["queues"], state["arguments"]
-    if "share" in queues:
+    if "has_demonstrations" in state:
         return
+    state.update(has_demonstrations=False, transposed=set())
     queues.update(share=queues["quotas"], recently_sampled=0, recent_errors=0, recent_error_count=0)
     for partition, records in enumerate(queues["records"]):
         if arguments["n_steps"] > 1 and arguments["sequence_length"] is None:

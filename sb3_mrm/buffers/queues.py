@@ -210,9 +210,11 @@ class Queues:
         for name in _SAVED_COLUMNS:
             rings[name] = state[name]
         records, leaves, recent = state["records"], state["leaves"], state["recent_labels"]
+        count = self.arrays.rule_partitions
         if not (
             [len(rows) for rows in records] == rings["count"].tolist()
-            and np.allclose(state["quotas"], self.arrays.quotas, atol=0)
+            and np.allclose(state["quotas"][:count], self.arrays.quotas[:count], atol=0)
+            and all(0 <= share <= 1 for share in state["quotas"][count:])
             and all(((rows[:, LENGTH] >= 1) & (rows[:, LENGTH] <= layout.span)).all() for rows in records)
             and all(((values[0] > 0) & np.isfinite(values)).all() for values in leaves)
         ):
@@ -221,7 +223,7 @@ class Queues:
         for start in range(0, len(recent), _BLOCK):
             rings["recent"] += np.bincount(recent[start : start + _BLOCK], minlength=len(rings))
         self.arrays.quotas[:], self.arrays.recent_labels[: len(recent)] = state["quotas"], recent
-        of_rule, pages = rings[: self.arrays.rule_partitions], self._pages_for(rings["count"]).sum()
+        of_rule, pages = rings[:count], self._pages_for(rings["count"]).sum()
         totals[[ADDED, ARRIVED]] = state["added"], of_rule["arrivals"].sum()
         totals[[STORED, RECORDS]] = of_rule["steps"].sum(), of_rule["count"].sum()
         self._reserve(pages)

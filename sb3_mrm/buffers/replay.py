@@ -3,7 +3,6 @@
 import copy
 import os
 from collections import Counter
-from collections.abc import Iterable
 from functools import partial
 from operator import attrgetter
 from threading import RLock
@@ -13,26 +12,25 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from numpy.typing import ArrayLike
-from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_mrm.buffers import migrations, saving
 from sb3_mrm.buffers.batches import Batch, Convert, SequenceBatch, gather, to_array
+from sb3_mrm.buffers.data.transfer import STORED_ALREADY, DataTransfer
 from sb3_mrm.buffers.engine import Engine
-from sb3_mrm.buffers.records import Column
+from sb3_mrm.buffers.records import DRAWS, Column
 from sb3_mrm.buffers.sampling.sampler import Choice, whole_partition
 from sb3_mrm.buffers.sampling.schemes import PriorityFunction
-from sb3_mrm.buffers.sb3.rows import steps_of
-from sb3_mrm.buffers.sb3.samples import HOLDS_SEQUENCES, SB3Samples
+from sb3_mrm.buffers.sb3.samples import HOLDS_SEQUENCES
 from sb3_mrm.buffers.settings import MAX_BUFFER_SIZE, MAX_ENVS, Settings
 from sb3_mrm.buffers.steps import Infos, Observations
 from sb3_mrm.callers import caller
 from sb3_mrm.checks import real_number, suggestion, whole_number
 from sb3_mrm.rules import Label, Rule, Shares, resolve_partitions
 from sb3_mrm.rules.labeller import plain_label
-from sb3_mrm.rules.partitions import ordered_shares
+from sb3_mrm.rules.partitions import changed_quotas
 
 _SB3_ARGUMENTS = (
     *("buffer_size", "observation_space", "action_space", "device", "n_envs"),
@@ -45,7 +43,7 @@ def _setting(name: str, source: str = "_settings") -> Any:
     return property(attrgetter(f"{source}.{name}"), doc="Fixed when the buffer is built.")
 
 
-class PartitionedReplayBuffer(SB3Samples):
+class PartitionedReplayBuffer(DataTransfer):
     """Replay split into partitions, each with a quota of every batch.
 
     The positional arguments are those of SB3's ``ReplayBuffer``. Each observation is stored once,
@@ -73,6 +71,9 @@ class PartitionedReplayBuffer(SB3Samples):
     :param state_size: Length of the recurrent state kept with each sequence.
     :param compression: ``"auto"`` compresses images, without loss, where that pays; ``"none"`` never does.
     :param storage_dir: A folder for files that hold the observations, in the place of memory.
+    :param demonstrations: Episodes, a Minari dataset or its id, a replay buffer, or the path of one of these.
+        They fill the partition ``"demonstrations"``, which is never evicted, lies outside ``buffer_size``,
+        and gets half of each batch unless ``quotas`` name it.
     """
 
     bias_correction: float = _setting("bias_correction")
@@ -114,6 +115,7 @@ class PartitionedReplayBuffer(SB3Samples):
         state_size: int = 0,
         compression: str = "auto",
         storage_dir: str | os.PathLike[str] | None = None,
+        demonstrations: Any = None,
     ) -> None:
         subclass_attributes = set(vars(self))
         # SB3's constructors are skipped: they allocate their own storage and assign pos and full.
@@ -130,7 +132,9 @@ class PartitionedReplayBuffer(SB3Samples):
             *(n_steps, gamma, sequence_length, burn_in, state_size, compression, storage_dir),
         ).checked()
         self._rule = rule
-        self._partitions = resolve_partitions(rule, quotas, capacities, observation_space, action_space)
+        self._partitions = resolve_partitions(
+            rule, quotas, capacities, observation_space, action_space, demonstrations is not None
+        )
         self._scheme = self._settings.scheme_for(self._partitions)
         self._engine = self._new_engine(self.buffer_size * self.n_envs)
         # SB3 gives a buffer no seed, but seeds NumPy's global generator just before building it.
@@ -139,11 +143,18 @@ class PartitionedReplayBuffer(SB3Samples):
         self._start_sampling()
         self.track_td_errors = False
         self._copies = Counter[int]()  # By the state of the random stream.
+        self._start_with(demonstrations)
         self._own_attributes = vars(self).keys() - subclass_attributes | {"_own_attributes"}
 
     def _new_engine(self, capacity: int) -> Engine:
         return Engine(
-            self._settings, self._partitions, capacity, self.n_envs, self.observation_space, self._columns()
+            self._settings,
+            self._partitions,
+            capacity,
+            self.n_envs,
+            self.observation_space,
+            self._columns(),
+            self._before_first_step,
         )
 
     def _columns(self) -> list[Column]:
@@ -175,13 +186,15 @@ class PartitionedReplayBuffer(SB3Samples):
     @property
     def quotas(self) -> dict[Label, float]:
         """Each label's share of a batch. They sum to 1."""
-        return dict(zip(self.labels, self._engine.queues.arrays.quotas.tolist(), strict=True))
+        shares, count = self._engine.queues.arrays.quotas.copy(), self._partitions.rule_partitions
+        shares[:count] *= 1 - shares[count:].sum()
+        return dict(zip(self.labels, shares.tolist(), strict=True))
 
     @property
     def capacities(self) -> dict[Label, float] | None:
         """Each label's share of ``buffer_size``, or ``None`` when the partitions share their space."""
         shares = self._partitions.capacities
-        return None if shares is None else dict(zip(self.labels, shares, strict=True))
+        return None if shares is None else dict(zip(self.labels[: len(shares)], shares, strict=True))
 
     @property
     def prioritized(self) -> bool:
@@ -215,9 +228,13 @@ class PartitionedReplayBuffer(SB3Samples):
             progress[0], progress[1] = fraction_done / self._scheme.beta_end, self._engine.added
 
     def set_quotas(self, quotas: Shares) -> None:
-        """Change the mix from the next batch on."""
+        """Change the mix from the next batch on. What is stored and evicted stays as it was.
+
+        ``{"demonstrations": 0.1}`` alone sets their share of a batch, and quotas without them leave it.
+        """
         with self._engine_lock:
-            self._engine.queues.set_quotas(ordered_shares("quotas", quotas, self.labels))
+            queues = self._engine.queues
+            queues.set_quotas(changed_quotas(self._partitions, queues.arrays.quotas.tolist(), quotas))
 
     def add(
         self,
@@ -239,34 +256,14 @@ class PartitionedReplayBuffer(SB3Samples):
         with self._engine_lock:
             self._engine.add((obs, next_obs, action, reward, done, infos, truncations, extras))
 
-    def extend(self, buffer: ReplayBuffer | Iterable[Observations], *others: Iterable[object]) -> None:
-        """Route in the rows of one of SB3's buffers, oldest first. It may have another ``n_envs``.
-
-        SB3's form works too: for each argument of :meth:`add`, its values step by step.
-        """
-        if others:
-            return super().extend(buffer, *others)
-        if not isinstance(buffer, ReplayBuffer) or isinstance(buffer, PartitionedReplayBuffer):
-            raise TypeError(
-                f"extend() takes SB3's ReplayBuffer or DictReplayBuffer, not a {type(buffer).__name__}."
-            )
-        if (buffer.observation_space, buffer.action_space) != (self.observation_space, self.action_space):
-            raise ValueError(
-                f"extend() needs a buffer with the spaces {self.observation_space} and {self.action_space}, "
-                f"not {buffer.observation_space} and {buffer.action_space}."
-            )
-        try:
-            with self._engine_lock:
-                self._engine.add_all(buffer.n_envs, partial(steps_of, buffer), self._new_engine(capacity=1))
-        except RuntimeError as error:
-            raise RuntimeError(f"{error} Note that SB3's buffers keep no info for a rule to read.") from error
-
     def reset(self) -> None:
-        """Forget every transition and statistic. The quotas and the random stream carry on."""
+        """Forget every transition and statistic. The demonstrations, quotas and random stream carry on."""
         emptied = self._new_engine(self.buffer_size * self.n_envs)
         with self._engine_lock:
+            demonstrations = self._demonstrations()
             emptied.carry_on_from(self._engine)
             self._engine = emptied
+            self._pour(demonstrations)
 
     def draw(self, batch_size: int, env: VecNormalize | None = None, *, batches: int = 1) -> Batch[th.Tensor]:
         """A batch for a training loop of your own, with its weights, handles and partitions.
@@ -310,10 +307,17 @@ class PartitionedReplayBuffer(SB3Samples):
         with self._engine_lock:
             return self._engine.queues.leaves(self._position(label)) ** (1 / (self.alpha or 1))
 
-    def stats(self) -> dict[Label, dict[str, float]]:
+    def replay_counts(self, label: Label) -> np.ndarray:
+        """How often each row of :meth:`transitions` was drawn."""
+        with self._engine_lock:
+            queues = self._engine.queues
+            return queues.arrays.records[queues.slots(self._position(label)), DRAWS].astype(np.int64)
+
+    def stats(self) -> dict[Label, dict[str, Any]]:
         """For each label: ``stored`` and ``capacity`` in steps; ``arrivals``; its ``quota``; the rows
-        ``sampled`` and their ``sampled_share``; the mean ``age`` of its rows, in added transitions; and
-        whether it is ``prioritized``, which takes an algorithm that has reported TD errors.
+        ``sampled`` and their ``sampled_share``; over about the last 100 batches, its ``recent_share`` and its
+        drawn rows' mean absolute ``td_error``, or ``None``; the mean ``age`` of its rows, in added
+        transitions; and whether it is ``prioritized``, which takes an algorithm that has reported TD errors.
         """
         with self._engine_lock:
             rows, state = self._engine.queues.stats(), {"prioritized": self._engine.priorities.reports > 0}
@@ -346,22 +350,56 @@ class PartitionedReplayBuffer(SB3Samples):
     def __setstate__(self, saved: dict[str, Any]) -> None:
         migrations.widen_records(state := saving.unpack(saved, self))
         self._from_state(state)
+        self._after_loading()
+
+    def _arguments(self) -> dict[str, Any]:
+        arguments = {name: getattr(self, name) for name in _SB3_ARGUMENTS} | self._settings._asdict()
+        return arguments | {"buffer_size": self.buffer_size * self.n_envs, "device": str(self.device)}
+
+    def _partition_arguments(self) -> dict[str, Any]:
+        """Without the demonstrations' share, which goes with the engine."""
+        count = self._partitions.rule_partitions
+        quotas = dict(
+            zip(self.labels[:count], self._engine.queues.arrays.quotas[:count].tolist(), strict=True)
+        )
+        return {"rule": self.rule, "quotas": quotas, "capacities": self.capacities or "shared"}
+
+    def _start_empty(self, has_demonstrations: bool, **arguments: Any) -> None:
+        global_random = np.random.get_state()
+        PartitionedReplayBuffer.__init__(
+            self, **arguments, demonstrations=STORED_ALREADY if has_demonstrations else None
+        )
+        np.random.set_state(global_random)  # Copying a buffer must not change a seeded run.
+
+    def _rebuild(self, **changes: Any) -> None:
+        """Change some of the constructor's arguments in place, and carry the contents over."""
+        old = object.__new__(type(self))
+        vars(old).update(vars(self))
+        try:
+            self._start_empty(
+                old._has_demonstrations, **old._arguments() | old._partition_arguments() | changes
+            )
+            self._own_attributes, self.track_td_errors = old._own_attributes, old.track_td_errors
+            self._engine.carry_on_from(old._engine)
+            self._extend_from_ours(old, has_same_rule=True)
+        except BaseException:
+            vars(self).update(vars(old))
+            raise
 
     def _to_state(self) -> dict[str, Any]:
-        arguments = {name: getattr(self, name) for name in _SB3_ARGUMENTS} | self._settings._asdict()
-        arguments.update(buffer_size=self.buffer_size * self.n_envs, device=str(self.device))
-        partitions = {"rule": self.rule, "quotas": self.quotas, "capacities": self.capacities or "shared"}
         return {
-            "arguments": arguments,
-            "partitions": saving.dumps(partitions, owner=self),
+            "arguments": self._arguments(),
+            "partitions": saving.dumps(self._partition_arguments(), owner=self),
+            "has_demonstrations": self._has_demonstrations,
+            "transposed": self._units.transposed,
             "engine": self._engine.state(),
             "subclass_attributes": {k: v for k, v in vars(self).items() if k not in self._own_attributes},
         }
 
     def _from_state(self, state: dict[str, Any]) -> None:
-        partitions, global_random = saving.loads(state["partitions"], owner=self), np.random.get_state()
-        PartitionedReplayBuffer.__init__(self, **state["arguments"], **partitions)
-        np.random.set_state(global_random)  # Copying a buffer must not change a seeded run.
+        partitions = saving.loads(state["partitions"], owner=self)
+        self._start_empty(state["has_demonstrations"], **state["arguments"], **partitions)
+        self._units.transposed |= state["transposed"]
         try:
             self._engine.restore(state["engine"])
         except (ValueError, KeyError) as error:
@@ -406,7 +444,10 @@ class PrioritizedReplayBuffer(PartitionedReplayBuffer):
         scheme: PriorityFunction | str | None = None,
         **kwargs: Any,
     ) -> None:
-        if refused := sorted(kwargs.keys() & {"rule", "quotas", "capacities", "bias_correction"}):
+        of_partitions = {"rule", "capacities", "bias_correction"} | (
+            {"quotas"} if kwargs.get("demonstrations") is None else set()
+        )
+        if refused := sorted(kwargs.keys() & of_partitions):
             raise ValueError(
                 f"PrioritizedReplayBuffer has one partition, so it takes no {' or '.join(refused)}. "
                 "Use PartitionedReplayBuffer with alpha > 0."

@@ -57,12 +57,12 @@ class StepReader:
     ) -> None:
         rewards, dones, endings, _ = self.step
         self.obs, self.next_obs = self._obs.read(obs), self._next_obs.read(next_obs)
-        _put(self._actions, action, "action")
-        _put(rewards, reward, "reward")
-        _put(dones, done, "done")
+        put(self._actions, action, "action")
+        put(rewards, reward, "reward")
+        put(dones, done, "done")
         if extras or self._needs_extras:
             for name, view in self._extras.items():
-                _put(view, (extras or {}).get(name, None if view.size else view), name)
+                put(view, (extras or {}).get(name, None if view.size else view), name)
         self.is_from_gymnasium = truncations is not None
         if not isinstance(infos, (list, tuple, np.ndarray)) or len(infos) != len(dones):
             if not isinstance(infos, dict):
@@ -83,7 +83,7 @@ class StepReader:
         dones, endings = self.step.dones, self.step.endings
         endings[:] = np.where(dones, TERMINATED, CUT_SHORT) | RESET_FOLLOWS
         if truncations is not None:
-            _put(truncated := np.empty_like(dones), truncations, "truncations")
+            put(truncated := np.empty_like(dones), truncations, "truncations")
             dones |= truncated
         self.infos = list(self.infos)
         for env, info in enumerate(self.infos):
@@ -127,7 +127,7 @@ class _Rows:
                     raise ValueError(
                         f"This buffer takes Dict observations with the keys {list(self._views)}."
                     ) from None
-                _put(view, part, key)
+                put(view, part, key)
         elif (
             self._is_large
             and type(value) is np.ndarray
@@ -135,18 +135,18 @@ class _Rows:
         ):
             return value.ravel().view(np.uint8).reshape(self._rows.shape)
         else:
-            _put(only, value, self._name)
+            put(only, value, self._name)
         return self._rows
 
     def with_row(self, rows: np.ndarray, env: int, value: Any) -> np.ndarray:
         """``rows`` with another observation for one env. The caller's array stays as it is."""
         self._rows[...] = rows
         for key, view in self._views.items():
-            _put(view[env : env + 1], [value if key is None else value[key]], "final_obs")
+            put(view[env : env + 1], [value if key is None else value[key]], "final_obs")
         return self._rows
 
 
-def _put(target: np.ndarray, value: Any, name: str | None) -> None:
+def put(target: np.ndarray, value: Any, name: str | None) -> None:
     if type(value) is np.ndarray and value.dtype is target.dtype and value.shape == target.shape:
         target[...] = value
         return

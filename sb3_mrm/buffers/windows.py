@@ -72,7 +72,9 @@ class Windows:
         self.count, self.span = 0, layout.span
         self.reader = StepReader(n_envs, pool.fields, columns)
         self.recent_infos: deque[Sequence[dict[str, Any]]] = deque(maxlen=layout.span - 1)
+        self.holds_env_actions = False  # Or else Box actions scaled to [-1, 1], as SB3's algorithms add them.
         self.outcomes = self.arrays.summaries
+        self._outcome_columns = [self.outcomes[name] for name in ("reward", "terminated", "truncated")]
         self._layout, self._pool = layout, pool
         by_name = self.arrays.closed.view(records.record_dtype(layout, columns))[:, 0]
         self._first_actions = by_name["action"][:, layout.burn_in]
@@ -108,10 +110,8 @@ class Windows:
 
     def transitions(self, unscale: Unscale | None) -> list[Transition]:
         summaries, actions = self.arrays.summaries, self._first_actions
-        if unscale and not self.reader.is_from_gymnasium:
-            actions = unscale(actions[: self.count])
-        elif actions.ndim > 1:
-            actions = actions[: self.count].copy()
+        if actions.ndim > 1 or unscale:
+            actions = self._actions(unscale)
         action_of = actions.item if actions.ndim == 1 else actions.__getitem__
         ends, transitions = self._pool.copies(self.arrays.end_ids, 2 * self.count), []
         for row in range(self.count):
@@ -120,6 +120,35 @@ class Windows:
             fields = ends[2 * row], action_of(row), reward, ends[2 * row + 1], terminated, truncated, info
             transitions.append(tuple.__new__(Transition, fields))  # Twice as quick as Transition(*fields).
         return transitions
+
+    def as_arrays(self, unscale: Unscale | None) -> Transition:
+        count, infos = self.count, self.reader.infos
+        if self.span > 1 or count != len(infos):
+            where = self.arrays.summaries[["env", "interrupted"]][:count].tolist()
+            infos = [(self.recent_infos[-1] if interrupted else infos)[env] for env, interrupted in where]
+        ends: dict[Any, np.ndarray] = {
+            key: np.ndarray(
+                (2 * count, *shape), dtype, self._pool.read(self.arrays.end_ids, 2 * count, offset, size)
+            )
+            for key, dtype, shape, _, offset, size in self._pool.fields
+        }
+        obs: Any
+        if (only := ends.get(None)) is None:
+            obs, next_obs = ({key: part[first::2] for key, part in ends.items()} for first in (0, 1))
+        else:
+            obs, next_obs = only[::2], only[1::2]
+        rewards, terminated, truncated = self._outcome_columns
+        outcomes = terminated[:count].copy(), truncated[:count].copy(), infos
+        return tuple.__new__(
+            Transition, (obs, self._actions(unscale), rewards[:count].copy(), next_obs, *outcomes)
+        )
+
+    def _actions(self, unscale: Unscale | None) -> np.ndarray:
+        actions, is_scaled = (
+            self._first_actions[: self.count],
+            not (self.holds_env_actions or self.reader.is_from_gymnasium),
+        )
+        return unscale(actions) if unscale and is_scaled else actions.copy()
 
     def earlier_infos(self, row: int) -> list[dict[str, Any]]:
         env, _, _, interrupted, _, length = self.arrays.summaries.item(row)
@@ -146,13 +175,13 @@ class Windows:
 
     def state(self) -> dict[str, Any]:
         arrays = {name: getattr(self.arrays, name) for name in _SAVED}
-        return arrays | {"recent_infos": list(self.recent_infos), "gymnasium": self.reader.is_from_gymnasium}
+        return arrays | {"recent_infos": list(self.recent_infos), "gymnasium": self.holds_env_actions}
 
     def restore(self, state: dict[str, Any]) -> None:
         for name in _SAVED:
             getattr(self.arrays, name)[...] = state[name]
         self.recent_infos.extend(state["recent_infos"])
-        self.reader.is_from_gymnasium = state["gymnasium"]
+        self.holds_env_actions = state["gymnasium"]
         now, oldest_open, episode_start, _ = self.arrays.cursors.T
         in_order = (episode_start >= 0) & (episode_start <= oldest_open) & (oldest_open <= now)
         is_written = np.arange(self.arrays.ids.shape[1]) < now[:, None]

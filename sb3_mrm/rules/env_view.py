@@ -12,31 +12,44 @@ from sb3_mrm.callers import caller
 ORIGINAL_LAST_OBS = "original_terminal_observation"
 
 
+def _working_model() -> OffPolicyAlgorithm | None:
+    """The model that is building, loading or filling the buffer, if any."""
+    return caller(OffPolicyAlgorithm, "collect_rollouts", "_setup_model", "load_replay_buffer")
+
+
+def transposed_images() -> dict[str | None, tuple[int, ...]]:
+    """By Dict key, the stored shape of each image that the working model's env has channels last."""
+    model = _working_model()
+    transposer: Any = model and model.env and unwrap_vec_wrapper(model.env, VecTransposeImage)
+    if transposer is None or transposer.skip:
+        return {}
+    space, keys = transposer.observation_space, getattr(transposer, "image_space_keys", [None])
+    return {key: (space if key is None else space[key]).shape for key in keys}
+
+
 class EnvView:
     def __init__(self) -> None:
-        self.transposed: dict[str | None, tuple[int, ...]] = {}  # By Dict key, each image's stored shape.
+        self.transposed: dict[str | None, tuple[int, ...]] = {}
+        self.is_normalized = False
         self._env: VecEnv | None = None
         self.follow_model()
 
     def follow_model(self) -> None:
-        """Take note of the env of the model that is building, loading or filling the buffer, if any."""
-        model = caller(OffPolicyAlgorithm, "collect_rollouts", "_setup_model", "load_replay_buffer")
+        """Take note of the working model's env."""
+        model = _working_model()
         if model is None or model.env is None or model.env is self._env:
             return
-        self._env, self.transposed = model.env, {}
-        transposer: Any = unwrap_vec_wrapper(model.env, VecTransposeImage)
-        if transposer is not None and not transposer.skip:
-            space = transposer.observation_space
-            for key in getattr(transposer, "image_space_keys", [None]):
-                self.transposed[key] = (space if key is None else space[key]).shape
+        self._env, self.transposed = model.env, transposed_images()
         normalizer = model.get_vec_normalize_env()
+        self.is_normalized = normalizer is not None
         if normalizer is not None and not isinstance(normalizer.venv.step_wait, _KeepsLastObs):
             normalizer.venv.step_wait = _KeepsLastObs(normalizer.venv)  # type: ignore[method-assign]
 
     def in_env_layout(self, obs: Any, key: str | None = None) -> Any:
+        """An observation, or an array of them."""
         if isinstance(obs, dict):
             return {key: self.in_env_layout(part, key) for key, part in obs.items()}
-        return obs.transpose(1, 2, 0) if np.shape(obs) == self.transposed.get(key) else obs
+        return np.moveaxis(obs, -3, -1) if np.shape(obs)[-3:] == self.transposed.get(key) else obs
 
 
 class _KeepsLastObs:

@@ -39,7 +39,7 @@ class Transition(NamedTuple, Generic[ObsType, ActType]):
     info: dict[str, Any]
 
 
-class _Window(Transition):
+class Window(Transition):
     """Notes whether the rule has looked at ``info``."""
 
     info_was_read = False
@@ -66,6 +66,9 @@ class Arrivals(Protocol):
     outcomes: np.ndarray  # Its first rows have each window's ``reward``, ``length`` and ``terminated``.
 
     def transitions(self, unscale: Unscale | None) -> list[Transition]: ...
+
+    def as_arrays(self, unscale: Unscale | None) -> Transition:
+        """The same as one transition of new arrays, with a list of infos."""
 
     def earlier_infos(self, row: int) -> list[dict[str, Any]]:
         """The infos of a window's steps before its last, latest first."""
@@ -142,8 +145,11 @@ class FunctionLabeller(Labeller):
             for row, transition in enumerate(transitions):
                 positions[row] = self._ask(transition)
             return
-        # Counted only once the rule can no longer fail.
         all_answers = [self._ask_of_each_info(each, arrivals, row) for row, each in enumerate(transitions)]
+        self._choose_rarest(all_answers, positions)
+
+    def _choose_rarest(self, all_answers: list[list[int]], positions: np.ndarray) -> None:
+        """It counts the answers, so it comes once the rule can no longer fail."""
         for row, answers in enumerate(all_answers):
             for position in answers:
                 self.answers[position] += 1
@@ -156,7 +162,7 @@ class FunctionLabeller(Labeller):
         return t._replace(obs=in_env_layout(t.obs), next_obs=in_env_layout(t.next_obs))
 
     def _ask_of_each_info(self, transition: Transition, arrivals: Arrivals, row: int) -> list[int]:
-        window = tuple.__new__(_Window, transition)
+        window = tuple.__new__(Window, transition)
         answers = [self._ask(window)]
         for info in arrivals.earlier_infos(row) if window.info_was_read else ():
             # The rule may count on a key that goes with the last step's reward or observation.
@@ -171,6 +177,9 @@ class FunctionLabeller(Labeller):
         except Exception as error:
             given = f"{', '.join(Transition._fields)}, whose keys were {list(transition.info or ())}"
             raise self._failure(f"raised {error!r}. Its one argument has the fields {given}") from error
+        return self._position(label)
+
+    def _position(self, label: Label) -> int:
         try:
             return self._position_of[label if label in self._position_of else plain_label(label)]
         except (KeyError, TypeError):

@@ -8,16 +8,21 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_mrm.checks import find_function, real_number, suggestion
+from sb3_mrm.rules.batched_rules import BatchedLabeller, is_batched
 from sb3_mrm.rules.built_in import BUILT_IN_RULES, BuiltInRule
 from sb3_mrm.rules.labeller import FunctionLabeller, Label, Labeller, Rule, Transition, plain_label
 
 MAX_PARTITIONS = 4096
+DEMONSTRATIONS = "demonstrations"
 
 Shares = Mapping[Any, float] | Sequence[float] | np.ndarray
 
 
 class Partitions(NamedTuple):
-    """Quotas and capacities are shares that sum to 1, in the order of ``labels``."""
+    """The rule's quotas and capacities are shares that sum to 1, in the order of ``labels``.
+
+    Demonstrations come last. They have no capacity, and their quota is their share of each batch.
+    """
 
     labeller: Labeller
     labels: tuple[Label, ...]
@@ -35,8 +40,20 @@ def resolve_partitions(
     capacities: Shares | str | None,
     observation_space: spaces.Space,
     action_space: spaces.Space,
+    has_demonstrations: bool = False,
 ) -> Partitions:
     """Check a buffer's partition settings and fill in a built-in rule's defaults."""
+    if has_demonstrations:
+        is_named = isinstance(quotas, Mapping) and DEMONSTRATIONS in quotas
+        of_rule = {label: 1 for label in quotas if label != DEMONSTRATIONS} or None if is_named else quotas  # type: ignore[union-attr]
+        partitions = resolve_partitions(rule, of_rule, capacities, observation_space, action_space)
+        if DEMONSTRATIONS in partitions.labels or partitions.rule_partitions == MAX_PARTITIONS:
+            raise ValueError(f"Demonstrations need a partition. Give the rule fewer than {MAX_PARTITIONS:,}.")
+        labels, shares = (*partitions.labels, DEMONSTRATIONS), (*partitions.quotas, 0.5)
+        partitions = partitions._replace(labels=labels, quotas=shares)
+        return (
+            partitions._replace(quotas=changed_quotas(partitions, shares, quotas)) if is_named else partitions
+        )  # type: ignore[arg-type]
     if isinstance(rule, str) and (make := BUILT_IN_RULES.get(rule.lower())):
         defaults = make(observation_space, action_space)
     else:
@@ -47,7 +64,8 @@ def resolve_partitions(
                 "such as quotas={'crash': 1, 'other': 3}, or --quotas crash:1 other:3 in study and tune."
             )
         by_label = _by_label("quotas", quotas)
-        defaults = BuiltInRule(FunctionLabeller(function, list(by_label), action_space), by_label)
+        kind = BatchedLabeller if is_batched(function) else FunctionLabeller
+        defaults = BuiltInRule(kind(function, list(by_label), action_space), by_label)
 
     labels = tuple(defaults.quotas)
     if capacities is None:
@@ -63,6 +81,23 @@ def resolve_partitions(
     quota_shares = ordered_shares("quotas", defaults.quotas if quotas is None else quotas, labels)
     options = defaults.rate_limit, defaults.follows_stream, defaults.scheme, len(labels)
     return Partitions(defaults.labeller, labels, quota_shares, capacity_shares, *options)
+
+
+def changed_quotas(partitions: Partitions, old: Sequence[float], given: Shares) -> tuple[float, ...]:
+    """The quotas after a user's change, which may name only the demonstrations, or only the rest."""
+    labels, count = partitions.labels, partitions.rule_partitions
+    by_label = _by_label("quotas", given)
+    if count == len(labels) or (
+        DEMONSTRATIONS not in by_label and (isinstance(given, Mapping) or len(given) <= count)
+    ):
+        return *ordered_shares("quotas", given, labels[:count]), *old[count:]
+    if len(by_label) == 1:
+        return *old[:count], real_number(
+            "The share of demonstrations, given alone,", by_label[DEMONSTRATIONS], 0, 1
+        )
+    *of_rule, share = ordered_shares("quotas", given, labels)
+    total = math.fsum(of_rule)
+    return *([each / total for each in of_rule] if total else old[:count]), share
 
 
 def ordered_shares(name: str, shares: Shares | str, labels: Sequence[Label]) -> tuple[float, ...]:

@@ -1,0 +1,1 @@
+"""Episodes on their way into a buffer and out of it."""
