@@ -9,6 +9,7 @@ from sb3_mrm.buffers.rings import (
     ADDED,
     ARRIVED,
     HELD_PAGES,
+    NOTED,
     RECORDS,
     STORED,
     QueueArrays,
@@ -23,7 +24,7 @@ from sb3_mrm.buffers.rings import (
 )
 from sb3_mrm.buffers.sampling.sum_tree import FAN
 from sb3_mrm.buffers.storage.pool import PoolArrays, release
-from sb3_mrm.jit import kernel, pointer_to
+from sb3_mrm.jit import entry_kernel, kernel, pointer_to
 
 _FRONT, _BACK = 1, 2
 
@@ -49,7 +50,7 @@ def push_all(
 ) -> None:
     """Queue records that already hold their pool rows, evicting as needed."""
     totals, labels = queues.totals, queues.recent_labels
-    newest = totals[ARRIVED] % len(labels)
+    newest = totals[NOTED] % len(labels)
     for row, partition in enumerate(positions):
         ring, record = queues.rings[np.uintp(partition)], records[row]
         steps = steps_counted(layout, record)
@@ -57,24 +58,48 @@ def push_all(
             record[FLAGS] |= DEMONSTRATED
             _append(queues, layout, ring, record, steps)
             continue
-        while (totals[STORED] if queues.shares_space else ring.steps) > max(ring.capacity - steps, 0):
-            if not queues.shares_space:
-                victim = partition
-            elif queues.follows_stream:
-                victim = _holder_of_oldest(queues, newest)
-            else:
-                victim = _furthest_over_share(queues, partition, steps)
-            _evict_oldest(queues, layout, pool, queues.rings[np.uintp(victim)])
+        _make_way(queues, layout, pool, partition, steps, newest)
         _append(queues, layout, ring, record, steps)
 
-        if totals[ARRIVED] >= len(labels):
+        if totals[NOTED] >= len(labels):
             queues.rings[labels[np.uintp(newest)]].recent -= 1
         labels[np.uintp(newest)] = partition
         newest = newest + 1 if newest + 1 < len(labels) else 0
         ring.recent += 1
         totals[ARRIVED] += 1
+        totals[NOTED] += 1
         totals[RECORDS] += 1
         totals[STORED] += steps
+    _refresh_ends(queues)
+
+
+@entry_kernel
+def evict_excess(queues: QueueArrays, layout: Layout, pool: PoolArrays) -> None:
+    """For queues that were filled when they had more space."""
+    for partition in range(queues.rule_partitions):
+        _make_way(
+            queues, layout, pool, partition, np.int64(0), queues.totals[NOTED] % len(queues.recent_labels)
+        )
+    _refresh_ends(queues)
+
+
+@kernel
+def _make_way(
+    queues: QueueArrays, layout: Layout, pool: PoolArrays, partition: int, steps: int, newest: int
+) -> None:
+    ring = queues.rings[np.uintp(partition)]
+    while (queues.totals[STORED] if queues.shares_space else ring.steps) > max(ring.capacity - steps, 0):
+        if not queues.shares_space:
+            victim = partition
+        elif queues.follows_stream:
+            victim = _holder_of_oldest(queues, newest)
+        else:
+            victim = _furthest_over_share(queues, partition, steps)
+        _evict_oldest(queues, layout, pool, queues.rings[np.uintp(victim)])
+
+
+@kernel
+def _refresh_ends(queues: QueueArrays) -> None:
     for ring in queues.rings[: len(queues.rings) if queues.has_trees else 0]:
         if ring.stale & _FRONT:
             refresh_trees(queues, ring, ring.front - 1)
@@ -168,7 +193,7 @@ def _furthest_over_share(queues: QueueArrays, receiver: int, steps: int) -> int:
 def _holder_of_oldest(queues: QueueArrays, newest: int) -> int:
     """The recent labels tell, unless short sequences have outnumbered them."""
     labels, held = queues.recent_labels, queues.totals[RECORDS]
-    if held <= len(labels) and queues.rings[labels[newest - held]].count:
+    if held <= min(len(labels), queues.totals[NOTED]) and queues.rings[labels[newest - held]].count:
         return np.int64(labels[newest - held])
     holder, earliest = 0, queues.totals[ADDED] + 1
     for partition in range(queues.rule_partitions):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_mrm.buffers.arrivals import has_room, push_all
+from sb3_mrm.buffers.arrivals import evict_excess, has_room, push_all
 from sb3_mrm.buffers.queues import Queues
 from sb3_mrm.buffers.records import IDS, Column, Layout, make_layout, make_workspace, record_dtype
 from sb3_mrm.buffers.rings import ADDED, STORED, QueueArrays
@@ -151,6 +151,9 @@ class Engine:
             raise ValueError("The buffer is empty. Add a transition before sampling.")
         return self.sampler.choose_open(windows.arrays.closed[: windows.count], self._work)
 
+    def evict_excess(self) -> None:
+        evict_excess(self.queues.arrays, self.layout, self.pool.arrays)
+
     def state(self) -> dict[str, Any]:
         return {
             "pool": self.pool.state(),
@@ -162,9 +165,9 @@ class Engine:
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        """Refill an empty engine."""
+        """Refill an empty engine. It may have another capacity and, if no window was open, other envs."""
         self._windows.restore(state["windows"])
-        self._awaits_first_step = not self._windows.arrays.cursors.any()
+        self._awaits_first_step = not state["windows"]["cursors"].any()
         held_ids = np.concatenate([self.queues.restore(state["queues"]), self._windows.held_ids()])
         self.pool.restore(state["pool"], held_ids)
         self._windows.acquire_ids()

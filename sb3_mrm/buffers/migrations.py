@@ -24,6 +24,7 @@ def widen_records(state: dict[str, Any]) -> None:
     if "has_demonstrations" in state:
         return
     state.update(has_demonstrations=False, transposed=set())
+    queues["noted"] = int(queues["arrivals"].sum())
     queues.update(share=queues["quotas"], recently_sampled=0, recent_errors=0, recent_error_count=0)
     for partition, records in enumerate(queues["records"]):
         if arguments["n_steps"] > 1 and arguments["sequence_length"] is None:

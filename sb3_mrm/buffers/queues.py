@@ -9,9 +9,11 @@ from sb3_mrm.buffers.rings import (
     ADDED,
     ARRIVED,
     HELD_PAGES,
+    NOTED,
     RECORDS,
     RING,
     STORED,
+    TOTALS,
     USED_PAGES,
     QueueArrays,
     birth_of,
@@ -26,7 +28,7 @@ from sb3_mrm.jit import entry_kernel
 from sb3_mrm.rules import Partitions
 
 _SAVED_COLUMNS = (
-    *("count", "oldest", "capacity", "arrivals", "sampled", "births", "recency", "share"),
+    *("count", "oldest", "arrivals", "sampled", "births", "recency", "share"),
     *("recently_sampled", "recent_errors", "recent_error_count"),
 )
 _SPARE_PAGES = 32  # In each ring's list.
@@ -60,7 +62,7 @@ class Queues:
             new_leaf=np.zeros(1),
             quotas=np.array(partitions.quotas),
             recent_labels=np.zeros(records, np.uint16),
-            totals=np.zeros(7, np.int64),
+            totals=np.zeros(len(TOTALS), np.int64),
             capacity=capacity,
             rule_partitions=count,
             page_bits=page_bits,
@@ -73,7 +75,7 @@ class Queues:
     @property
     def nbytes(self) -> int:
         arrays = self.arrays
-        in_use = *self._used_parts(arrays), arrays.recent_labels[: arrays.totals[ARRIVED]]
+        in_use = *self._used_parts(arrays), arrays.recent_labels[: arrays.totals[NOTED]]
         return sum(each.nbytes for each in (arrays.rings, arrays.pages, *arrays.ring_trees, *in_use))
 
     def set_quotas(self, quotas: tuple[float, ...]) -> None:
@@ -119,7 +121,7 @@ class Queues:
         return [
             {
                 "stored": ring["steps"],
-                "capacity": max(ring["capacity"], ring["steps"]),
+                "capacity": ring["capacity"] or ring["steps"],
                 "arrivals": ring["arrivals"],
                 "sampled": ring["sampled"],
                 "sampled_share": ring["sampled"] / max(sampled, 1),
@@ -200,16 +202,18 @@ class Queues:
             "records": records,
             "leaves": leaves,
             "quotas": arrays.quotas,
-            "recent_labels": arrays.recent_labels[: arrays.totals[ARRIVED]],
+            "recent_labels": arrays.recent_labels[: arrays.totals[NOTED]],
+            "noted": int(arrays.totals[NOTED]),
             "added": int(arrays.totals[ADDED]),
         }
 
     def restore(self, state: dict[str, Any]) -> np.ndarray:
-        """Refill empty queues. Returns the pool rows that they refer to, once per reference."""
+        """Refill empty queues of any capacity. Returns the pool ids that they hold, once per reference."""
         layout, rings, totals = self._layout, self.arrays.rings, self.arrays.totals
         for name in _SAVED_COLUMNS:
             rings[name] = state[name]
-        records, leaves, recent = state["records"], state["leaves"], state["recent_labels"]
+        records, leaves = state["records"], state["leaves"]
+        recent = np.roll(state["recent_labels"], -state["noted"])[-len(self.arrays.recent_labels) :]
         count = self.arrays.rule_partitions
         if not (
             [len(rows) for rows in records] == rings["count"].tolist()
@@ -224,7 +228,7 @@ class Queues:
             rings["recent"] += np.bincount(recent[start : start + _BLOCK], minlength=len(rings))
         self.arrays.quotas[:], self.arrays.recent_labels[: len(recent)] = state["quotas"], recent
         of_rule, pages = rings[:count], self._pages_for(rings["count"]).sum()
-        totals[[ADDED, ARRIVED]] = state["added"], of_rule["arrivals"].sum()
+        totals[[ADDED, ARRIVED, NOTED]] = state["added"], of_rule["arrivals"].sum(), len(recent)
         totals[[STORED, RECORDS]] = of_rule["steps"].sum(), of_rule["count"].sum()
         self._reserve(pages)
         totals[[USED_PAGES, HELD_PAGES]] = pages

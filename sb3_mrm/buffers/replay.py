@@ -352,44 +352,27 @@ class PartitionedReplayBuffer(DataTransfer):
         self._from_state(state)
         self._after_loading()
 
-    def _arguments(self) -> dict[str, Any]:
-        arguments = {name: getattr(self, name) for name in _SB3_ARGUMENTS} | self._settings._asdict()
-        return arguments | {"buffer_size": self.buffer_size * self.n_envs, "device": str(self.device)}
+    def _rebuild(self, **changes: Any) -> None:
+        """Take another size, number of envs or storage, and keep the labels, priorities and statistics."""
+        if changes.get("n_envs", self.n_envs) != self.n_envs:
+            self.close_windows()
+        state = self._to_state()
+        state["arguments"] |= changes
+        vars(self).clear()
+        self._from_state(state)
+        self._engine.evict_excess()
 
-    def _partition_arguments(self) -> dict[str, Any]:
-        """Without the demonstrations' share, which goes with the engine."""
-        count = self._partitions.rule_partitions
+    def _to_state(self) -> dict[str, Any]:
+        arguments = {name: getattr(self, name) for name in _SB3_ARGUMENTS} | self._settings._asdict()
+        arguments.update(buffer_size=self.buffer_size * self.n_envs, device=str(self.device))
+        count = self._partitions.rule_partitions  # The demonstrations' share goes with the engine.
         quotas = dict(
             zip(self.labels[:count], self._engine.queues.arrays.quotas[:count].tolist(), strict=True)
         )
-        return {"rule": self.rule, "quotas": quotas, "capacities": self.capacities or "shared"}
-
-    def _start_empty(self, has_demonstrations: bool, **arguments: Any) -> None:
-        global_random = np.random.get_state()
-        PartitionedReplayBuffer.__init__(
-            self, **arguments, demonstrations=STORED_ALREADY if has_demonstrations else None
-        )
-        np.random.set_state(global_random)  # Copying a buffer must not change a seeded run.
-
-    def _rebuild(self, **changes: Any) -> None:
-        """Change some of the constructor's arguments in place, and carry the contents over."""
-        old = object.__new__(type(self))
-        vars(old).update(vars(self))
-        try:
-            self._start_empty(
-                old._has_demonstrations, **old._arguments() | old._partition_arguments() | changes
-            )
-            self._own_attributes, self.track_td_errors = old._own_attributes, old.track_td_errors
-            self._engine.carry_on_from(old._engine)
-            self._extend_from_ours(old, has_same_rule=True)
-        except BaseException:
-            vars(self).update(vars(old))
-            raise
-
-    def _to_state(self) -> dict[str, Any]:
+        partitions = {"rule": self.rule, "quotas": quotas, "capacities": self.capacities or "shared"}
         return {
-            "arguments": self._arguments(),
-            "partitions": saving.dumps(self._partition_arguments(), owner=self),
+            "arguments": arguments,
+            "partitions": saving.dumps(partitions, owner=self),
             "has_demonstrations": self._has_demonstrations,
             "transposed": self._units.transposed,
             "engine": self._engine.state(),
@@ -397,8 +380,10 @@ class PartitionedReplayBuffer(DataTransfer):
         }
 
     def _from_state(self, state: dict[str, Any]) -> None:
-        partitions = saving.loads(state["partitions"], owner=self)
-        self._start_empty(state["has_demonstrations"], **state["arguments"], **partitions)
+        partitions, global_random = saving.loads(state["partitions"], owner=self), np.random.get_state()
+        partitions["demonstrations"] = STORED_ALREADY if state["has_demonstrations"] else None
+        PartitionedReplayBuffer.__init__(self, **state["arguments"], **partitions)
+        np.random.set_state(global_random)  # Copying a buffer must not change a seeded run.
         self._units.transposed |= state["transposed"]
         try:
             self._engine.restore(state["engine"])

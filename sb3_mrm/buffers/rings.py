@@ -39,9 +39,9 @@ _REAL_NUMBERS = (
     "recent_error_count",
 )
 RING = np.dtype([(name, np.int64) for name in _WHOLE_NUMBERS] + [(name, float) for name in _REAL_NUMBERS])
-# The totals: steps added, records arrived, and steps and records stored, all without demonstrations;
-# pages ever used, pages in use, and the last page freed, whose first word names the one before.
-ADDED, ARRIVED, STORED, RECORDS, USED_PAGES, HELD_PAGES, FREE_PAGE = range(7)
+# The totals: steps added, records arrived, steps and records stored, and labels noted, all without
+# demonstrations; pages ever used, pages in use, and the last page freed, whose first word names the next.
+ADDED, ARRIVED, STORED, RECORDS, NOTED, USED_PAGES, HELD_PAGES, FREE_PAGE = TOTALS = range(8)
 FADING = 0.99  # Per batch.
 
 

@@ -178,10 +178,12 @@ class Windows:
         return arrays | {"recent_infos": list(self.recent_infos), "gymnasium": self.holds_env_actions}
 
     def restore(self, state: dict[str, Any]) -> None:
+        self.holds_env_actions = state["gymnasium"]
+        if len(state["cursors"]) != len(self.arrays.cursors):  # Other envs, which start afresh.
+            return
         for name in _SAVED:
             getattr(self.arrays, name)[...] = state[name]
         self.recent_infos.extend(state["recent_infos"])
-        self.holds_env_actions = state["gymnasium"]
         now, oldest_open, episode_start, _ = self.arrays.cursors.T
         in_order = (episode_start >= 0) & (episode_start <= oldest_open) & (oldest_open <= now)
         is_written = np.arange(self.arrays.ids.shape[1]) < now[:, None]

@@ -180,7 +180,7 @@ def test_extend_stores_nothing_when_a_late_row_fails():
     before = snapshot(ours)
     with pytest.raises(ValueError, match="finite"):
         ours.extend(theirs)
-    with pytest.raises(TypeError, match="SB3's ReplayBuffer"):
+    with pytest.raises(TypeError, match="cannot extend itself"):
         ours.extend(ours)
     with pytest.raises(ValueError, match="with the spaces"):
         ours.extend(ReplayBuffer(9, VECTOR, spaces.Discrete(9)))

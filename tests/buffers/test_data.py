@@ -340,3 +340,30 @@ def test_a_model_plays_without_its_demonstrations_but_does_not_train(tmp_path):
         model.learn(5)
     moved.rename(path)
     assert model.learn(5).replay_buffer.stats()["demonstrations"]["stored"] == 20
+
+
+@pytest.mark.parametrize("window", [{}, {"n_steps": 3}, {"sequence_length": 2, "burn_in": 1}])
+@pytest.mark.parametrize("n_envs", [2, 5])
+def test_a_larger_buffer_keeps_labels_priorities_and_statistics(window, n_envs):
+    buffer = make(40, n_envs=2, gamma=0.5, demonstrations=[episode(-9, 3)], **window)
+    play(buffer, 0, 73), buffer.close_windows()
+    rows = buffer.draw_sequences(9) if buffer.sequence_length else buffer.draw(9)
+    buffer.update_priorities(rows.handles, np.arange(9))
+    before = snapshot(buffer, without=["capacity"])
+    buffer._rebuild(buffer_size=100, n_envs=n_envs)
+    assert_same(snapshot(buffer, without=["capacity"]), before)
+    play(buffer, 1, 90)
+    assert (
+        buffer.size() * n_envs == 100 and max(row["age"] for row in list(buffer.stats().values())[:2]) < 100
+    )
+    assert_references_add_up(buffer)
+
+
+def test_a_smaller_buffer_evicts_as_adding_would():
+    for keywords, kept in [({}, range(40, 50)), ({"rule": "outcome"}, [3, *range(41, 50)])]:
+        buffer = make(30 if not keywords else 100, **keywords)
+        for step in range(50):
+            add(buffer, step, done=step == 3)
+        buffer._rebuild(buffer_size=10)
+        assert sorted(np.array(buffer.observations).ravel()) == list(kept)
+        assert_references_add_up(buffer)

@@ -17,7 +17,7 @@ from tests.buffers.streams import ACTIONS, add, assert_same, fill, make, snapsho
 CONTINUE_ELSEWHERE = """
 import pickle, sys
 from stable_baselines3 import DQN
-model = DQN("MlpPolicy", "CartPole-v1", device="cpu")
+model = DQN("MlpPolicy", "CartPole-v1", buffer_size=50, device="cpu")
 model.load_replay_buffer(sys.argv[1])
 batch = model.replay_buffer.draw(32)
 model.replay_buffer.add(*[column[:1] for column in (batch[0], batch[2], batch[1], batch[4])], [True], [{}])

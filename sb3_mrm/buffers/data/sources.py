@@ -31,7 +31,8 @@ def open_source(source: Any) -> Any:
         return minari.load_dataset(source)
     except FileNotFoundError:
         raise FileNotFoundError(
-            f"{missing}, and no such Minari dataset on this machine. If it is a public one, run: minari download {source}"
+            f"{missing}, and no such Minari dataset on this machine. "
+            f"If it is a public one, run: minari download {source}"
         ) from None
 
 

@@ -34,8 +34,8 @@ def stored_episodes(
     records, births, partitions = _records(engine, labelled, demonstrations_only)
     if (records[:, FLAGS] & NO_SECOND_OBS).any():
         raise ValueError(
-            "This buffer has n-step windows that sb3-mrm 0.1 saved, which lack the observations between their "
-            "ends. Train on until they are evicted, or keep its buffer_size and n_envs."
+            "This buffer has n-step windows that sb3-mrm 0.1 saved, which lack the observations between "
+            "their ends. Train on until they are evicted; load_replay_buffer() takes them as they are."
         )
     layout, by_name = engine.layout, records.view(engine.record_dtype)[:, 0]
     # Each step that is learned from: its record, and how far into that it lies.

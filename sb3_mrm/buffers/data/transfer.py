@@ -102,9 +102,9 @@ class DataTransfer(SB3Samples):
     def extend(self, buffer: Any, *others: Iterable[object]) -> None:
         """Add data from elsewhere, oldest first, and whole or not at all. Its rows are routed as new ones.
 
-        :param buffer: One of our buffers or of SB3's, with any ``n_envs``, size, ``n_steps`` or rule; episodes;
-            a Minari dataset or its id; or the path of one of these. SB3's form works too: for each
-            argument of :meth:`add`, its values step by step.
+        :param buffer: One of our buffers or of SB3's, with any ``n_envs``, size, ``n_steps`` or rule;
+            episodes; a Minari dataset or its id; or the path of one of these. SB3's form works too: for
+            each argument of :meth:`add`, its values step by step.
         """
         if others:
             return super().extend(buffer, *others)
@@ -115,7 +115,7 @@ class DataTransfer(SB3Samples):
             self._check_spaces(source)
         with self._engine_lock:
             if isinstance(source, DataTransfer):
-                self._extend_from_ours(source, has_same_rule=False)
+                self._extend_from_ours(source)
             elif isinstance(source, ReplayBuffer) and not self._extra_columns():
                 self._extend_from_sb3(source)
             else:
@@ -151,21 +151,20 @@ class DataTransfer(SB3Samples):
             source.extend(rows)
         return source.episodes()
 
-    def _extend_from_ours(self, source: "DataTransfer", has_same_rule: bool) -> None:
-        """A rule is asked again where it can be. It cannot if it reads infos, so then the labels carry over."""
+    def _extend_from_ours(self, source: "DataTransfer") -> None:
+        """The rule is asked again, unless it reads infos. Then the labels carry over."""
         with source._engine_lock:
-            if not (has_same_rule and isinstance(self._engine.labeller, FunctionLabeller)):
-                try:
-                    return self._pour(self._new_to_us(source, labelled=False))
-                except RuntimeError as error:
-                    if not isinstance(error.__cause__, MissingInfoError):
-                        raise
-                    if source._labelling() != self._labelling():
-                        raise ValueError(
-                            "The rule reads infos, which a buffer does not keep. Labels carry over only to a buffer "
-                            "with the same rule, labels, n_steps and sequence_length. Nothing was stored."
-                        ) from None
-            self._pour(self._new_to_us(source, labelled=True))
+            try:
+                self._pour(self._new_to_us(source, labelled=False))
+            except RuntimeError as error:
+                if not isinstance(error.__cause__, MissingInfoError):
+                    raise
+                if source._labelling() != self._labelling():
+                    raise ValueError(
+                        "The rule reads infos, which a buffer does not keep. Labels carry over only to one "
+                        "with the same rule, labels, n_steps and sequence_length. Nothing was stored."
+                    ) from None
+                self._pour(self._new_to_us(source, labelled=True))
 
     def _labelling(self) -> tuple[object, ...]:
         labels = set(self.labels[: self._partitions.rule_partitions])
@@ -226,7 +225,7 @@ class DataTransfer(SB3Samples):
         if missing := [name for name in needed if name not in extras]:
             raise ValueError(
                 f"This buffer keeps {missing[0]} with its steps, which cannot be carried over with episodes. "
-                "Let the model fill it, or load a saved one with the same buffer_size and n_envs."
+                "Use load_replay_buffer(), which takes a saved one of any size and n_envs."
             )
         return extras
 
