@@ -18,6 +18,12 @@ from sb3_mrm import PartitionedHerReplayBuffer
 
 WIDTHS = {"observation": 25, "achieved_goal": 3, "desired_goal": 3}
 EPISODE_LENGTH = 50
+BUFFERS = {
+    "SB3": HerReplayBuffer,
+    "uniform": partial(PartitionedHerReplayBuffer, rule="uniform"),
+    "default": PartitionedHerReplayBuffer,
+}
+COLUMNS = ["SB3, µs", "Uniform, µs", "Times as fast", "Default, µs", "Times as fast"]
 
 
 class Fetch(gym.Env):
@@ -44,9 +50,9 @@ def adder(buffer: HerReplayBuffer) -> Callable[[], None]:
 
 
 def filled(env: VecEnv, size: int, n_envs: int, **keywords: object) -> dict[str, HerReplayBuffer]:
-    """Both buffers, full and in the middle of an episode."""
+    """Each buffer, full and in the middle of an episode."""
     buffers = {}
-    for name, cls in {"SB3": HerReplayBuffer, "ours": PartitionedHerReplayBuffer}.items():
+    for name, cls in BUFFERS.items():
         buffers[name] = cls(size, env.observation_space, env.action_space, env, "cpu", n_envs, **keywords)
         add = adder(buffers[name])
         for _ in range(size // n_envs + EPISODE_LENGTH // 2):
@@ -54,29 +60,32 @@ def filled(env: VecEnv, size: int, n_envs: int, **keywords: object) -> dict[str,
     return buffers
 
 
+def compared(calls: dict[str, Callable[[], object]]) -> tuple[float, ...]:
+    theirs, uniform, default = microseconds(calls).values()
+    return theirs, uniform, theirs / uniform, default, theirs / default
+
+
 def sample() -> None:
     def rows():
         env = DummyVecEnv([Fetch])
-        cases = [(size, n_envs, "") for size in (10_000, 1_000_000) for n_envs in (1, 16)]
+        cases = [(10_000, 1, ""), (10_000, 16, ""), (100_000, 1, ""), (1_000_000, 16, "")]
         for size, n_envs, setting in [*cases, (10_000, 16, "VecNormalize"), (10_000, 16, "copy_info_dict")]:
             buffers = filled(env, size, n_envs, copy_info_dict=setting == "copy_info_dict")
             normalizer = VecNormalize(env) if setting == "VecNormalize" else None
             for batch_size in (32, 256, 2048):
                 calls = {name: partial(each.sample, batch_size, normalizer) for name, each in buffers.items()}
-                theirs, ours = microseconds(calls).values()
-                yield f"{size:,}", n_envs, setting, batch_size, theirs, ours, theirs / ours
+                yield f"{size:,}", n_envs, setting, batch_size, *compared(calls)
 
-    print_table(["Rows", "Envs", "With", "Batch", "SB3, µs", "Ours, µs", "Times as fast"], rows())
+    print_table(["Rows", "Envs", "With", "Batch", *COLUMNS], rows())
 
 
 def add() -> None:
     def rows():
         for n_envs in (1, 16, 256):
             buffers = filled(DummyVecEnv([Fetch]), 102_400, n_envs)
-            theirs, ours = microseconds({name: adder(each) for name, each in buffers.items()}).values()
-            yield n_envs, theirs, ours, theirs / ours
+            yield n_envs, *compared({name: adder(each) for name, each in buffers.items()})
 
-    print_table(["Envs", "SB3's add, µs", "Ours, µs", "Times as fast"], rows())
+    print_table(["Envs in one add", *COLUMNS], rows())
 
 
 if __name__ == "__main__":

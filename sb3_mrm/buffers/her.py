@@ -2,13 +2,14 @@
 
 import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from numpy.typing import ArrayLike
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecNormalize
 from stable_baselines3.her import GoalSelectionStrategy, HerReplayBuffer
 
@@ -57,7 +58,7 @@ class PartitionedHerReplayBuffer(PartitionedReplayBuffer, HerReplayBuffer):  # t
         goal_selection_strategy: GoalSelectionStrategy | str = "future",
         copy_info_dict: bool = False,
         *,
-        rule: Rule | str = "uniform",
+        rule: Rule | str = "auto",
         **kwargs: Any,
     ) -> None:
         self._refuse_what_cannot_work(kwargs)
@@ -171,6 +172,24 @@ class PartitionedHerReplayBuffer(PartitionedReplayBuffer, HerReplayBuffer):  # t
                 if self._engine.added > added:
                     self._goals.note_step(self._engine, max(self.buffer_size, _SHORTEST_CUT))
 
+    def extend(self, buffer: Any, *others: Iterable[object]) -> None:
+        """Add data from elsewhere. A step gets its goals from the piece of its episode that it comes in."""
+        with self._engine_lock:
+            try:
+                super().extend(buffer, *others)
+            finally:
+                self._goals.compact_if_grown(self._engine)
+
+    def _episodes_of_buffer(self, source: ReplayBuffer) -> list[dict[str, Any]]:
+        episodes = super()._episodes_of_buffer(source)
+        if isinstance(source, PartitionedHerReplayBuffer) and self.copy_info_dict:
+            for episode, stored in zip(episodes, source._stored_episodes(), strict=True):
+                episode["infos"] = stored.infos
+        return episodes
+
+    def _infos_of(self, records: np.ndarray) -> list[dict[str, Any]] | None:
+        return None if self._goals.infos is None else self._goals.infos[records[PLACE.name]].tolist()
+
     def _extras_of_episode(self, episode: Mapping[str, Any]) -> dict[str, np.ndarray]:
         infos = episode.get("infos")
         if self.copy_info_dict and infos is None:
@@ -194,8 +213,7 @@ class PartitionedHerReplayBuffer(PartitionedReplayBuffer, HerReplayBuffer):  # t
     def reset(self) -> None:
         with self._engine_lock:
             super().reset()
-            self._goals.end_episodes()
-            self._goals.arrays.lanes["steps"] = 0
+            self._goals.restart_lanes(self.n_envs)
             self._goals.compact(self._engine)
 
     def draw(self, batch_size: int, env: VecNormalize | None = None, *, batches: int = 1) -> Batch[th.Tensor]:
@@ -255,7 +273,7 @@ class PartitionedHerReplayBuffer(PartitionedReplayBuffer, HerReplayBuffer):  # t
 
     def __deepcopy__(self, memo: dict[int, object]) -> PartitionedReplayBuffer:
         twin: Any = super().__deepcopy__(memo)
-        twin.env = self.env
+        twin.env = memo.get(id(self.env), self.env)  # Shared, unless the model is being copied too.
         return twin
 
 

@@ -9,7 +9,7 @@ from sb3_mrm.buffers.engine import Engine
 from sb3_mrm.buffers.her_goals import PLACE, GoalArrays, episode_of, is_running
 from sb3_mrm.buffers.records import WORD, Workspace
 from sb3_mrm.buffers.rings import QueueArrays
-from sb3_mrm.buffers.sampling.sampler import Choice, SamplerArrays, _random, choose_again, weigh
+from sb3_mrm.buffers.sampling.sampler import Choice, SamplerArrays, choose_again, random_fraction, weigh
 from sb3_mrm.jit import entry_kernel, kernel
 
 _FUTURE, _FINAL = GoalSelectionStrategy.FUTURE.value, GoalSelectionStrategy.FINAL.value
@@ -31,15 +31,14 @@ def choose_with_hindsight(
     strategy: GoalSelectionStrategy,
 ) -> tuple[Choice, Hindsight]:
     """The engine's choice among the finished episodes, with new goals for this share of each batch."""
-    choice = engine.choose(batch_size, batches)
+    choice = records, work, weights, handles, partitions = engine.choose(batch_size, batches)
     batch_size, batches = engine._request  # As checked.
-    sampler, queues, work = engine.sampler.arrays, engine.queues.arrays, choice[1]
+    sampler, queues = engine.sampler.arrays, engine.queues.arrays
     word = engine.record_dtype.fields[PLACE.name][1] // WORD  # type: ignore[index]
-    if _replace_running(sampler, queues, table, word, work, *choice[3:]) and queues.has_trees:
-        _weigh_again(sampler, queues, work, batch_size, choice[2], choice[4])
+    _replace_running(sampler, queues, table, word, work, batch_size, weights, handles, partitions)
     count = int(share * batch_size)  # Rounded as SB3 rounds it.
     hindsight = Hindsight(*np.empty((3, count * batches), np.int64))
-    chosen = queues.records, word, work.slots, batch_size
+    chosen = records, word, work.slots, batch_size
     _choose_goals(sampler.random_state, table, *chosen, count, strategy.value, hindsight)
     return choice, hindsight
 
@@ -57,10 +56,12 @@ def _replace_running(
     table: GoalArrays,
     word: int,
     work: Workspace,
+    batch_size: int,
+    weights: np.ndarray,
     handles: np.ndarray,
     partitions: np.ndarray,
-) -> bool:
-    """Draw each row of a running episode again from its partition. Returns whether there was one."""
+) -> None:
+    """Draw each row of a running episode again, from its partition."""
     slots, given_up, has_replaced = work.slots, -1, False
     for row, partition in enumerate(partitions):
         tries = 0
@@ -69,19 +70,8 @@ def _replace_running(
             tries, has_replaced = tries + 1, True
             if tries == _MOST_TRIES:
                 given_up = partition
-    return has_replaced
-
-
-@entry_kernel
-def _weigh_again(
-    sampler: SamplerArrays,
-    queues: QueueArrays,
-    work: Workspace,
-    batch_size: int,
-    weights: np.ndarray,
-    partitions: np.ndarray,
-) -> None:
-    weigh(sampler, queues, work, batch_size, partitions, weights)
+    if has_replaced:
+        weigh(sampler, queues, work, batch_size, partitions, weights)
 
 
 @entry_kernel
@@ -100,7 +90,7 @@ def _choose_goals(
     # each partition its share.
     taken = 0
     for start in range(0, len(slots), batch_size):
-        credit = int(_random(random_state) * batch_size)
+        credit = int(random_fraction(random_state) * batch_size)
         for row in range(start, start + batch_size):
             credit += count
             if credit >= batch_size:
@@ -110,4 +100,4 @@ def _choose_goals(
     for index, place in enumerate(out.places):
         first, last = episode_of(table, place)
         earliest = place if strategy == _FUTURE else last if strategy == _FINAL else first
-        out.goal_places[index] = earliest + int(_random(random_state) * (last + 1 - earliest))
+        out.goal_places[index] = earliest + int(random_fraction(random_state) * (last + 1 - earliest))

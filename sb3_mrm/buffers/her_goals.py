@@ -92,6 +92,16 @@ class Goals:
         self._used += count
         return start + steps
 
+    def compact_if_grown(self, engine: Engine) -> None:
+        """For episodes that come whole, since they fill no lane."""
+        if self._used > self.arrays.lanes["end"][-1] * 5 // 4:
+            self.compact(engine)
+
+    def restart_lanes(self, n_envs: int) -> None:
+        """End the running episodes, and follow envs whose steps the engine counts from zero."""
+        self.end_episodes()
+        self.arrays = self.arrays._replace(lanes=np.zeros(n_envs, LANE))
+
     def compact(self, engine: Engine) -> None:
         """Keep the running episodes and those that records point to, and give each lane new room."""
         queues, positions, lanes = engine.queues, self.arrays.positions, self.arrays.lanes
@@ -143,8 +153,11 @@ class Goals:
         return {"arrays": self.arrays._asdict(), "infos": self.infos, "used": self._used}
 
     def restore(self, state: dict[str, Any]) -> None:
+        n_envs = len(self.arrays.lanes)
         arrays = {name: np.require(each, requirements="CW") for name, each in state["arrays"].items()}
         self.arrays, self.infos, self._used = GoalArrays(**arrays), state["infos"], state["used"]
+        if len(self.arrays.lanes) != n_envs:
+            self.restart_lanes(n_envs)
 
 
 @kernel

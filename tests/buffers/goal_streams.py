@@ -11,6 +11,7 @@ from sb3_mrm import PartitionedHerReplayBuffer
 
 PAIR = spaces.Box(-np.inf, np.inf, (2,), np.float32)
 OWN_GOAL = -1
+RARE = {"rule": "info:rare", "quotas": {True: 1, False: 3}}
 
 
 class Counting(gym.Env):
@@ -52,7 +53,14 @@ def counting(n_envs=1, **keywords):
 
 def her(env, size=1000, cls=PartitionedHerReplayBuffer, **keywords):
     np.random.seed(0)
+    if cls is PartitionedHerReplayBuffer:
+        keywords = {"rule": "uniform", **keywords}
     return cls(size, env.observation_space, env.action_space, env, "cpu", env.num_envs, **keywords)
+
+
+def with_hindsight(algorithm, env, size, **keywords):
+    buffer = {"replay_buffer_class": PartitionedHerReplayBuffer, "buffer_size": size}
+    return algorithm("MultiInputPolicy", env, replay_buffer_kwargs={"rule": "uniform", **keywords}, **buffer)
 
 
 def collect(env, steps, *buffers, obs=None):

@@ -17,6 +17,7 @@ from sb3_mrm import PartitionedHerReplayBuffer
 from tests.buffers.goal_streams import (
     OWN_GOAL,
     PAIR,
+    RARE,
     Counting,
     collect,
     counting,
@@ -25,10 +26,9 @@ from tests.buffers.goal_streams import (
     length_of,
     pairs,
     read,
+    with_hindsight,
 )
 from tests.buffers.streams import assert_same
-
-RARE = {"rule": "info:rare", "quotas": {True: 1, False: 3}}
 
 
 def as_table(samples):
@@ -180,7 +180,7 @@ def test_a_copy_goes_on_as_the_original_does(duplicate):
 @pytest.mark.parametrize("truncates", [False, True])
 def test_loading_ends_the_running_episode_unless_told_otherwise(algorithm, truncates, tmp_path, recwarn):
     env = counting(length=4)
-    model = algorithm("MultiInputPolicy", env, replay_buffer_class=PartitionedHerReplayBuffer, buffer_size=50)
+    model = with_hindsight(algorithm, env, 50)
     obs = collect(env, 6, model.replay_buffer)
     model.save_replay_buffer(tmp_path / "buffer")
     model.load_replay_buffer(tmp_path / "buffer", truncate_last_traj=truncates)
@@ -192,7 +192,7 @@ def test_loading_ends_the_running_episode_unless_told_otherwise(algorithm, trunc
 
 @pytest.mark.parametrize(
     ("algorithm", "keywords"),
-    [(each, {"alpha": 0.6}) for each in (DQN, SAC, TD3, sb3_mrm.DQN)] + [(TQC, {}), (sb3_mrm.DQN, {})],
+    [(each, {}) for each in (DQN, SAC, TD3, TQC, sb3_mrm.DQN)] + [(sb3_mrm.DQN, {"rule": "uniform"})],
 )
 def test_algorithms_train_save_and_resume(algorithm, keywords, tmp_path):
     def bits():
@@ -201,12 +201,14 @@ def test_algorithms_train_save_and_resume(algorithm, keywords, tmp_path):
     buffer = {"replay_buffer_class": PartitionedHerReplayBuffer, "replay_buffer_kwargs": keywords}
     small = {"buffer_size": 50, "learning_starts": 0, "batch_size": 16, "policy_kwargs": {"net_arch": [8]}}
     model = algorithm("MultiInputPolicy", bits(), train_freq=4, seed=0, **small, **buffer).learn(64)
-    assert (len(set(model.replay_buffer.priorities("all"))) > 5) == bool(keywords)
+    priorities = np.concatenate([*map(model.replay_buffer.priorities, model.replay_buffer.labels)])
+    assert len(set(priorities)) == 1 if keywords else len(set(priorities)) > 20
     model.save(tmp_path / "model")
     model.save_replay_buffer(tmp_path / "buffer")
     model = algorithm.load(tmp_path / "model", bits())
     model.load_replay_buffer(tmp_path / "buffer", truncate_last_traj=False)
-    assert model.learn(16, reset_num_timesteps=False).replay_buffer.stats()["all"]["arrivals"] == 80
+    model.learn(16, reset_num_timesteps=False)
+    assert sum(each["arrivals"] for each in model.replay_buffer.stats().values()) == 80
 
 
 def test_our_dqn_learns_bit_flipping_only_with_hindsight():

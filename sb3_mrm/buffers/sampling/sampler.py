@@ -99,7 +99,7 @@ def _unweighted(records: np.ndarray, work: Workspace, handles: np.ndarray | int,
 
 
 @kernel
-def _random(state: np.ndarray) -> float:
+def random_fraction(state: np.ndarray) -> float:
     """Uniform in [0, 1), by SplitMix64. A call to NumPy's generator would add a twentieth to a draw."""
     state[0] += np.uint64(0x9E3779B97F4A7C15)
     bits = (state[0] ^ (state[0] >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -116,7 +116,7 @@ def _beta_at(sampler: SamplerArrays, progress: np.ndarray, added: int) -> float:
 @entry_kernel
 def _choose_uniformly(random_state: np.ndarray, count: int, slots: np.ndarray) -> None:
     for row in range(len(slots)):
-        slots[row] = int(_random(random_state) * count)
+        slots[row] = int(random_fraction(random_state) * count)
 
 
 @kernel
@@ -212,7 +212,7 @@ def choose_again(
     """Replace a chosen row by another draw from its partition. The batch must then be weighed again."""
     ring, at = queues.rings[partition], slice(row, row + 1)
     queues.records[work.slots[row], DRAWS] -= 1
-    work.draws[row] = _random(sampler.random_state)
+    work.draws[row] = random_fraction(sampler.random_state)
     rank = int(work.draws[row] * ring.count)
     if queues.has_trees:
         _choose_pages(sampler, queues, ring, work.draws[at], handles[at], work.slots[at])
@@ -243,13 +243,13 @@ def _choose(
 ) -> None:
     slots, draws = work.slots, work.draws
     for row in range(len(draws)):
-        draws[row] = _random(sampler.random_state)
+        draws[row] = random_fraction(sampler.random_state)
     expected_rows(queues, batch_size, sampler.rate_limit, sampler.quotas, sampler.expected)
     if sampler.bias_correction:
         correction_weights(queues, sampler.expected, sampler.bias_correction, sampler.corrections)
     for first in range(0, len(slots), batch_size):
         batch, end = slice(first, first + batch_size), first
-        round_rows(sampler.expected, batch_size, _random(sampler.random_state), sampler.rows)
+        round_rows(sampler.expected, batch_size, random_fraction(sampler.random_state), sampler.rows)
         if queues.has_trees:  # The slots hold places for now, and the last two arrays serve as work space.
             _choose_by_priority(
                 sampler, queues, draws[batch], slots[batch], handles[batch], partitions[batch]
