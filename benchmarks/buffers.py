@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.contenders import SB3, SPACES, Cpprb, Tianshou, by_first_entry, ours
 from benchmarks.timing import microseconds, print_table, run_tables
-from sb3_mrm import PrioritizedReplayBuffer
+from sb3_mrm import PrioritizedReplayBuffer, batched
 
 MILLION = 10**6
 PRIORITIZED = {"rule": "uniform", "alpha": 0.6}
@@ -47,6 +47,23 @@ def partitioned() -> None:
         ["Buffer", "`add`", "over cpprb", "`sample(32)`", "over SB3", "`sample(256)`", "over SB3"],
         map(row, adds),
     )
+
+
+def many_envs() -> None:
+    """``add`` of 8 floats from many envs into a full buffer of a million, beside cpprb's faster buffer."""
+    in_one_call = {"rule": batched(lambda t: t.obs[:, 0] > 0.5), "quotas": {True: 1, False: 1}}
+
+    def rows() -> Iterator[list[object]]:
+        for n_envs in (8, 16, 32, 64, 256):
+            buffers = [
+                *(Cpprb(MILLION, VECTOR, n_envs, prioritized) for prioritized in (False, True)),
+                *(ours(MILLION, VECTOR, n_envs, **keywords) for keywords in ({}, in_one_call, by_first_entry(2))),
+            ]
+            times = list(microseconds({str(at): each.add for at, each in enumerate(buffers)}).values())
+            peer = min(times[:2])
+            yield [n_envs, peer, *(f"{time:.1f} ({peer / time:.2f}x)" for time in times[2:])]
+
+    print_table(["Envs", "cpprb", "The default", "A `@batched` rule", "A rule for one transition"], rows())
 
 
 def prioritized() -> None:
@@ -124,4 +141,4 @@ def shapes() -> None:
 
 
 if __name__ == "__main__":
-    run_tables(partitioned, prioritized, shapes)
+    run_tables(partitioned, many_envs, prioritized, shapes)

@@ -13,11 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from llvmlite import ir
 import numpy as np
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 _AS_PYTHON = numba.config.DISABLE_JIT  # type: ignore[attr-defined]
+_USUAL_SIZES = (0, 4, 8, 16, 32)  # Of actions and small observations, which are copied without a call.
 
 
 @cache
@@ -106,16 +108,38 @@ def _pointer_to(_typing_context: Any, array: Any, index: Any) -> Any:
 def _copy_bytes(_typing_context: Any, target: Any, source: Any, count: Any) -> Any:
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
         to, start = (builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2])
-        cgutils.raw_memcpy(builder, to, start, arguments[2], 1)
+        size, done = arguments[2], builder.append_basic_block()
+        switch = builder.switch(size, other := builder.append_basic_block())
+        for usual in (*_USUAL_SIZES, None):
+            builder.position_at_end(other if usual is None else builder.append_basic_block())
+            if usual is not None:
+                switch.add_case(size.type(usual), builder.block)
+            cgutils.raw_memcpy(builder, to, start, size if usual is None else size.type(usual), 1)
+            builder.branch(done)
+        builder.position_at_end(done)
 
     return types.void(types.intp, types.intp, types.intp), generate
 
 
+@intrinsic
+def _prefetch(_typing_context: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        address = builder.gep(context.make_array(array)(context, builder, arguments[0]).data, [arguments[1]])
+        options = map(cgutils.int32_t, (1, 3, 1))  # For writing, into the nearest cache, as data.
+        values = builder.bitcast(address, cgutils.voidptr_t), *options
+        kind = ir.FunctionType(ir.VoidType(), [each.type for each in values])
+        builder.call(builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind), values)
+
+    return types.void(array, types.intp), generate
+
+
 # For use inside kernels.
+prefetch: Any = _prefetch  # (array, index): a hint, so the index may lie outside.
 byte_pointer: Any = _byte_pointer  # (address): can be indexed.
 pointer_to: Any = _pointer_to  # (array, index): can be indexed.
 copy_bytes: Any = _copy_bytes  # (target address, source address, count).
 if _AS_PYTHON:
+    prefetch = lambda array, index: None  # noqa: E731
     byte_pointer = lambda address: ctypes.cast(int(address), ctypes.POINTER(ctypes.c_uint8))  # noqa: E731
     pointer_to = lambda array, index: array.reshape(-1)[index:]  # noqa: E731
     copy_bytes = lambda *arguments: ctypes.memmove(*map(int, arguments))  # noqa: E731

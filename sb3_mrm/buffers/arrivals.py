@@ -24,9 +24,10 @@ from sb3_mrm.buffers.rings import (
 )
 from sb3_mrm.buffers.sampling.sum_tree import FAN
 from sb3_mrm.buffers.storage.pool import PoolArrays, release
-from sb3_mrm.jit import entry_kernel, kernel, pointer_to
+from sb3_mrm.jit import entry_kernel, kernel, pointer_to, prefetch
 
 _FRONT, _BACK = 1, 2
+_AHEAD = 12  # Slots. The processor cannot follow the fronts of many rings by itself.
 
 
 @kernel
@@ -133,11 +134,14 @@ def _append(queues: QueueArrays, layout: Layout, ring: Any, record: np.ndarray, 
 def _evict_oldest(queues: QueueArrays, layout: Layout, pool: PoolArrays, ring: Any) -> None:
     slot = slot_at(queues, ring, ring.front)
     record, birth = queues.records[np.uintp(slot)], birth_of(queues, slot)
+    prefetch(queues.records, (slot + _AHEAD) * layout.words)
     for column in range(layout.held_ids):
         release(pool, record[IDS + column])
     steps = steps_counted(layout, record)
     if queues.has_trees:
         trees, leaf = queues.page_trees, np.uintp(leaf_of(queues, slot))
+        prefetch(trees.sums, leaf_of(queues, slot) + _AHEAD)
+        prefetch(trees.maxima, leaf_of(queues, slot) + _AHEAD)
         is_inherited = (
             not queues.new_leaf[0] and 0 < trees.maxima[leaf] >= queues.ring_trees.maxima[ring.root]
         )

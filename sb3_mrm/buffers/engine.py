@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from sb3_mrm.buffers.arrivals import evict_excess, has_room, push_all
 from sb3_mrm.buffers.queues import Queues
-from sb3_mrm.buffers.records import IDS, Column, Layout, make_layout, make_workspace, record_dtype
+from sb3_mrm.buffers.records import IDS, Column, Layout, as_one_step, is_one_step, make_layout, make_workspace, record_dtype
 from sb3_mrm.buffers.rings import ADDED, STORED, QueueArrays
 from sb3_mrm.buffers.sampling.priorities import Priorities
 from sb3_mrm.buffers.sampling.sampler import Choice, Sampler
@@ -17,7 +17,7 @@ from sb3_mrm.buffers.settings import Settings
 from sb3_mrm.buffers.storage.pool import ObservationPool, PoolArrays, spare_ids
 from sb3_mrm.buffers.windows import WindowArrays, Windows, advance
 from sb3_mrm.checks import whole_number
-from sb3_mrm.jit import entry_kernel
+from sb3_mrm.jit import entry_kernel, kernel
 from sb3_mrm.rules import Arrivals, Partitions
 from sb3_mrm.rules.labeller import FunctionLabeller
 
@@ -168,8 +168,7 @@ class Engine:
         """Refill an empty engine. It may have another capacity and, if no window was open, other envs."""
         self._windows.restore(state["windows"])
         self._awaits_first_step = not state["windows"]["cursors"].any()
-        held_ids = np.concatenate([self.queues.restore(state["queues"]), self._windows.held_ids()])
-        self.pool.restore(state["pool"], held_ids)
+        self.pool.restore(state["pool"], *self.queues.restore(state["queues"]), self._windows.held_ids())
         self._windows.acquire_ids()
         self.labeller = self.labeller.with_state(state["labeller"])
         self.sampler.restore(state["sampler"])
@@ -191,10 +190,20 @@ def _commit(
         return _NEEDS_IDS
     if not has_room(queues, positions[:count]):
         return _NEEDS_SLOTS
-    for row in range(count):
-        for column in range(layout.held_ids):
-            pool.references[windows.closed[row, IDS + column]] += 1
-    added = advance(windows, pool)
-    queues.totals[ADDED] += 0 if is_demonstrated else added
-    push_all(queues, layout, pool, windows.closed, positions[:count])
+    if is_one_step(layout):
+        _apply(windows, positions[:count], is_demonstrated, as_one_step(layout), pool, queues)
+    else:
+        _apply(windows, positions[:count], is_demonstrated, layout, pool, queues)
     return _DONE
+
+
+@kernel
+def _apply(
+    windows: WindowArrays, positions: np.ndarray, is_demonstrated: bool, layout: Layout, pool: PoolArrays, queues: QueueArrays
+) -> None:
+    for row in range(len(positions)):
+        for column in range(layout.held_ids):
+            pool.references[np.uintp(windows.closed[row, IDS + column])] += 1
+    added = advance(windows, layout, pool)
+    queues.totals[ADDED] += 0 if is_demonstrated else added
+    push_all(queues, layout, pool, windows.closed, positions)

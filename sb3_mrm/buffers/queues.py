@@ -34,7 +34,7 @@ _SAVED_COLUMNS = (
 _SPARE_PAGES = 32  # In each ring's list.
 # Records move while that is quick. Then address space is reserved, which takes memory only as it fills.
 _QUICK_BYTES, _RESERVED_BYTES = 1 << 22, 1 << 31
-_BLOCK = 1 << 16  # Records handled at a time, so that no temporary array is large.
+_BLOCK = 1 << 16  # Records saved together. Loading frees each block once it is in its place.
 
 
 class Queues:
@@ -194,9 +194,10 @@ class Queues:
     def state(self) -> dict[str, Any]:
         arrays, records, leaves = self.arrays, [], []
         for slots in map(self.slots, range(len(arrays.rings))):
-            records.append(arrays.records[slots])
-            if arrays.has_trees:
-                leaves.append(np.stack([tree[self._leaves(slots)] for tree in arrays.page_trees]))
+            for block in np.split(slots, range(_BLOCK, len(slots), _BLOCK)):
+                records.append(arrays.records[block])
+                if arrays.has_trees:
+                    leaves.append(np.stack([tree[self._leaves(block)] for tree in arrays.page_trees]))
         return {
             **{name: arrays.rings[name].copy() for name in _SAVED_COLUMNS},
             "records": records,
@@ -207,43 +208,56 @@ class Queues:
             "added": int(arrays.totals[ADDED]),
         }
 
-    def restore(self, state: dict[str, Any]) -> np.ndarray:
-        """Refill empty queues of any capacity. Returns the pool ids that they hold, once per reference."""
-        layout, rings, totals = self._layout, self.arrays.rings, self.arrays.totals
+    def restore(self, state: dict[str, Any]) -> list[np.ndarray]:
+        """Refill empty queues of any capacity, using ``state`` up. Returns the pool ids that they hold."""
+        rings, totals, count = self.arrays.rings, self.arrays.totals, self.arrays.rule_partitions
         for name in _SAVED_COLUMNS:
             rings[name] = state[name]
-        records, leaves = state["records"], state["leaves"]
-        recent = np.roll(state["recent_labels"], -state["noted"])[-len(self.arrays.recent_labels) :]
-        count = self.arrays.rule_partitions
         if not (
-            [len(rows) for rows in records] == rings["count"].tolist()
+            rings["count"].min() >= 0
+            and sum(map(len, state["records"])) == rings["count"].sum()
             and np.allclose(state["quotas"][:count], self.arrays.quotas[:count], atol=0)
             and all(0 <= share <= 1 for share in state["quotas"][count:])
-            and all(((rows[:, LENGTH] >= 1) & (rows[:, LENGTH] <= layout.span)).all() for rows in records)
-            and all(((values[0] > 0) & np.isfinite(values)).all() for values in leaves)
         ):
             raise ValueError("the partitions contradict their own counts")
-        rings["steps"] = [np.minimum(rows[:, LENGTH], layout.stride).sum() for rows in records]
-        for start in range(0, len(recent), _BLOCK):
-            rings["recent"] += np.bincount(recent[start : start + _BLOCK], minlength=len(rings))
-        self.arrays.quotas[:], self.arrays.recent_labels[: len(recent)] = state["quotas"], recent
-        of_rule, pages = rings[:count], self._pages_for(rings["count"]).sum()
-        totals[[ADDED, ARRIVED, NOTED]] = state["added"], of_rule["arrivals"].sum(), len(recent)
-        totals[[STORED, RECORDS]] = of_rule["steps"].sum(), of_rule["count"].sum()
-        self._reserve(pages)
-        totals[[USED_PAGES, HELD_PAGES]] = pages
-        self._list_pages(np.arange(pages))
-        for partition, rows in enumerate(records):
-            for start in range(0, len(rows), _BLOCK):
-                slots, block = self.slots(partition, start, start + _BLOCK), slice(start, start + _BLOCK)
-                self.arrays.records[slots] = rows[block]
-                for tree, values in (
-                    zip(self.arrays.page_trees, leaves[partition], strict=True) if leaves else ()
-                ):
-                    tree[self._leaves(slots)] = values[block]
+        self.arrays.quotas[:] = state["quotas"]
+        self._restore_recent_labels(np.roll(state["recent_labels"], -state["noted"]))
+        pages = self._pages_for(rings["count"])
+        self._reserve(pages.sum())
+        totals[[USED_PAGES, HELD_PAGES]] = pages.sum()
+        starts = (np.cumsum(pages) - pages) << self.arrays.page_bits
+        ends = starts + rings["count"]
+        for ring, start, end in zip(rings, starts.tolist(), ends.tolist(), strict=True):
+            while start < end:
+                start += self._restore_block(state, ring, start)
+        totals[[ADDED, ARRIVED]] = state["added"], rings["arrivals"][:count].sum()
+        totals[[STORED, RECORDS]] = rings["steps"][:count].sum(), rings["count"][:count].sum()
+        self._list_pages(np.arange(pages.sum()))
         if self.arrays.has_trees:
             self._sum_all()
-        return np.concatenate([rows[:, IDS : IDS + layout.held_ids] for rows in records]).ravel()
+        ids = self.arrays.records[:, IDS : IDS + self._layout.held_ids]
+        return [ids[start:end] for start, end in zip(starts, ends, strict=True)]
+
+    def _restore_recent_labels(self, oldest_first: np.ndarray) -> None:
+        rings, labels = self.arrays.rings, oldest_first[-len(self.arrays.recent_labels) :]
+        self.arrays.recent_labels[: len(labels)], self.arrays.totals[NOTED] = labels, len(labels)
+        for start in range(0, len(labels), _BLOCK):
+            rings["recent"] += np.bincount(labels[start : start + _BLOCK], minlength=len(rings))
+
+    def _restore_block(self, state: dict[str, Any], ring: np.void, start: int) -> int:
+        """Move the next block of records to the slots from ``start`` on. Returns how many it had."""
+        records = state["records"].pop(0)
+        lengths = records[:, LENGTH]
+        if not ((lengths >= 1) & (lengths <= self._layout.span)).all():
+            raise ValueError("a window has an impossible length")
+        self.arrays.records[start : start + len(records)] = records
+        ring["steps"] += np.minimum(lengths, self._layout.stride).sum()
+        if self.arrays.has_trees:
+            values, leaves = state["leaves"].pop(0), self._leaves(np.arange(start, start + len(records)))
+            if not ((values[0] > 0) & np.isfinite(values)).all():
+                raise ValueError("a priority is not a positive number")
+            self.arrays.page_trees.sums[leaves], self.arrays.page_trees.maxima[leaves] = values
+        return len(records)
 
 
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -85,6 +85,17 @@ def record_dtype(layout: Layout, columns: Sequence[Column]) -> np.dtype:
 
 
 @kernel
+def is_one_step(layout: Layout) -> bool:
+    return layout.span == 1 and not layout.is_sequence
+
+
+@kernel
+def as_one_step(layout: Layout) -> Layout:
+    """The same layout in constants, with which the compiler drops the loops that only windows need."""
+    return Layout(False, 1, 1, 0, 1, 2, 2, 1, IDS + 2, layout.words, layout.columns)
+
+
+@kernel
 def steps_counted(layout: Layout, record: np.ndarray) -> int:
     """A record's share of ``buffer_size``. Steps that windows have in common count once."""
     return min(layout.stride, record[LENGTH])

@@ -74,7 +74,7 @@ class StepReader:
         self.infos = infos
         if self.is_from_gymnasium:
             self._read_gymnasium_endings(truncations)
-        elif any(dones.tobytes()):  # The quickest way to ask.
+        elif 1 in dones.tobytes():  # The quickest way to ask.
             for env in dones.nonzero()[0].tolist():
                 endings[env] = TRUNCATED if infos[env].get("TimeLimit.truncated") else TERMINATED
 

@@ -34,6 +34,7 @@ _SUMMARY = np.dtype(
     ],
     align=True,
 )
+_OUTCOME = ("reward", "terminated", "truncated")
 _SAVED = ("cursors", "ids", "rewards", "columns")
 
 
@@ -55,7 +56,7 @@ class Windows:
     """The open windows of a set of envs, and a rule's view of those just cut."""
 
     def __init__(self, n_envs: int, layout: Layout, pool: ObservationPool, columns: Sequence[Column]) -> None:
-        ring = (n_envs, layout.burn_in + layout.span + 1)
+        ring = (n_envs, _ring_size.py_func(layout))
         most_closed = n_envs * (math.ceil(layout.span / layout.stride) + 1)
         self.arrays = WindowArrays(
             np.zeros((n_envs, 4), np.int64),
@@ -74,7 +75,7 @@ class Windows:
         self.recent_infos: deque[Sequence[dict[str, Any]]] = deque(maxlen=layout.span - 1)
         self.holds_env_actions = False  # Or else Box actions scaled to [-1, 1], as SB3's algorithms add them.
         self.outcomes = self.arrays.summaries
-        self._outcome_columns = [self.outcomes[name] for name in ("reward", "terminated", "truncated")]
+        self._outcome_columns = [self.outcomes[name] for name in _OUTCOME]
         self._layout, self._pool = layout, pool
         by_name = self.arrays.closed.view(records.record_dtype(layout, columns))[:, 0]
         self._first_actions = by_name["action"][:, layout.burn_in]
@@ -126,22 +127,19 @@ class Windows:
         if self.span > 1 or count != len(infos):
             where = self.arrays.summaries[["env", "interrupted"]][:count].tolist()
             infos = [(self.recent_infos[-1] if interrupted else infos)[env] for env, interrupted in where]
-        ends: dict[Any, np.ndarray] = {
-            key: np.ndarray(
-                (2 * count, *shape), dtype, self._pool.read(self.arrays.end_ids, 2 * count, offset, size)
-            )
-            for key, dtype, shape, _, offset, size in self._pool.fields
-        }
-        obs: Any
-        if (only := ends.get(None)) is None:
-            obs, next_obs = ({key: part[first::2] for key, part in ends.items()} for first in (0, 1))
-        else:
-            obs, next_obs = only[::2], only[1::2]
+        obs: Any = {}
+        next_obs: Any = {}
+        for key, dtype, shape, _, offset, size in self._pool.fields:
+            ends = np.ndarray((2 * count, *shape), dtype, self._pool.read(self.arrays.end_ids, 2 * count, offset, size))
+            if key is None:
+                obs, next_obs = ends[::2], ends[1::2]
+            else:
+                obs[key], next_obs[key] = ends[::2], ends[1::2]
+        if len(self._outcome_columns[0]) != count:
+            self._outcome_columns = [self.outcomes[name][:count] for name in _OUTCOME]
         rewards, terminated, truncated = self._outcome_columns
-        outcomes = terminated[:count].copy(), truncated[:count].copy(), infos
-        return tuple.__new__(
-            Transition, (obs, self._actions(unscale), rewards[:count].copy(), next_obs, *outcomes)
-        )
+        fields = obs, self._actions(unscale), rewards.copy(), next_obs, terminated.copy(), truncated.copy(), infos
+        return tuple.__new__(Transition, fields)
 
     def _actions(self, unscale: Unscale | None) -> np.ndarray:
         actions, is_scaled = (
@@ -193,17 +191,23 @@ class Windows:
 
 
 @kernel
+def _ring_size(layout: Layout) -> int:
+    return layout.burn_in + layout.span + 1
+
+
+@kernel
 def _write_record(windows: WindowArrays, layout: Layout, env: int, end: int, flags: int, row: int) -> None:
     """Write ``env``'s oldest open window, which ends before step ``end``."""
     first = windows.next_cursors[env, OLDEST_OPEN]
     burned_in = layout.burn_in > 0 and first > windows.next_cursors[env, EPISODE_START]
     start = first - layout.burn_in if burned_in else first
-    ring = windows.ids.shape[1]
+    ring = _ring_size(layout)
     first_id, last_id = windows.ids[env, first % ring, 0], windows.ids[env, (end - 1) % ring, 1]
 
     record = windows.closed[row]
-    for word in range(layout.words):
-        record[word] = 0
+    if not records.is_one_step(layout):  # It may have padding.
+        for word in range(layout.words):
+            record[word] = 0
     record[records.LENGTH] = end - first
     record[records.FLAGS] = flags | (records.BURNED_IN if burned_in else 0) | env << records.ENV_SHIFT
     for at in range(layout.id_count):  # Padding repeats the nearest real observation.
@@ -266,6 +270,13 @@ def _cut_open(windows: WindowArrays, layout: Layout) -> int:
 
 @entry_kernel
 def _cut_step(windows: WindowArrays, layout: Layout, step: Step) -> int:
+    if records.is_one_step(layout):
+        return _cut_each_env(windows, records.as_one_step(layout), step)
+    return _cut_each_env(windows, layout, step)
+
+
+@kernel
+def _cut_each_env(windows: WindowArrays, layout: Layout, step: Step) -> int:
     count = np.int64(_begin_cut(windows))
     for env, ids in enumerate(windows.step_ids):
         if not math.isfinite(step.rewards[env]):
@@ -277,7 +288,7 @@ def _cut_step(windows: WindowArrays, layout: Layout, step: Step) -> int:
             continue
         if not ids.repeats:  # A new episode, or a reset that nobody announced: no window may span the jump.
             count = _cut(windows, layout, env, np.int64(CUT_SHORT), count)
-        place = cursor[NOW] % windows.ids.shape[1]
+        place = cursor[NOW] % _ring_size(layout)
         windows.ids[env, place, 0] = ids.previous if ids.repeats else ids.obs
         windows.ids[env, place, 1] = ids.next_obs
         windows.rewards[env, place] = step.rewards[env]
@@ -290,9 +301,9 @@ def _cut_step(windows: WindowArrays, layout: Layout, step: Step) -> int:
 
 
 @kernel
-def advance(windows: WindowArrays, pool: PoolArrays) -> int:
+def advance(windows: WindowArrays, layout: Layout, pool: PoolArrays) -> int:
     """Make the last cut count, once its records hold their rows. Returns the steps added."""
-    ring, added = windows.ids.shape[1], 0
+    ring, added = _ring_size(layout), 0
     for env, ids in enumerate(windows.step_ids):
         now = windows.cursors[env, NOW]
         if windows.next_cursors[env, NOW] > now:
@@ -303,7 +314,8 @@ def advance(windows: WindowArrays, pool: PoolArrays) -> int:
             else:
                 ids.obs = acquire(pool)
             ids.previous, ids.next_obs = ids.next_obs, acquire(pool)
-            for oldest_id in windows.ids[env, (now + 1) % ring]:
+            for end in range(2):
+                oldest_id = windows.ids[env, (now + 1) % ring, end]
                 if oldest_id >= 0:
                     release(pool, oldest_id)
     copy_bytes(windows.cursors.ctypes.data, windows.next_cursors.ctypes.data, windows.cursors.nbytes)

@@ -91,46 +91,49 @@ class BatchedLabeller(FunctionLabeller):
             raise self._failure(
                 f"raised {error!r}. Its one argument has the arrays {', '.join(t._fields)}"
             ) from error
-        is_list, count = isinstance(labels, list | tuple), len(t.reward)
-        if (len(labels),) != (count,) if is_list else np.shape(labels) != (count,):
+        count = len(t.reward)
+        if type(labels) is not np.ndarray and not isinstance(labels, list | tuple):
+            labels = np.asarray(labels)
+        is_array = type(labels) is np.ndarray
+        if (labels.shape if is_array else (len(labels),)) != (count,):
             raise self._failure(f"is batched, and returned {labels!r:.80} in the place of {count} labels")
-        if is_list or (labels := np.ascontiguousarray(labels)).dtype.hasobject:
+        if not is_array or labels.dtype.hasobject:
             positions[:count] = list(map(self._position, labels))
             return
-        seen = self._seen.get(labels.dtype) or self._seen.setdefault(
-            labels.dtype, _SeenLabels(labels.itemsize)
-        )
-        while (
-            row := _look_up(np.frombuffer(labels, np.uint8).copy(), seen.values, seen.positions, positions)
-        ) < count:
+        if (seen := self._seen.get(labels.dtype)) is None:
+            seen = self._seen[labels.dtype] = _SeenLabels(labels.dtype)
+        while (row := seen.look_up(labels, positions)) < count:
             seen.add(labels[row : row + 1].tobytes(), self._position(labels[row]))
 
 
 class _SeenLabels:
     """The bytes of each label of one dtype that the rule has given, so that a kernel can look them up."""
 
-    def __init__(self, size: int) -> None:
-        self.values, self.positions = np.zeros((0, size), np.uint8), np.zeros(0, np.int64)
+    def __init__(self, dtype: np.dtype) -> None:
+        self._values, self._positions = np.zeros((0, dtype.itemsize), np.uint8), np.zeros(0, np.int64)
 
     def add(self, value: bytes, position: int) -> None:
-        at = np.searchsorted(self.values[:, 0], value[0])  # In order of their first bytes.
-        self.values, self.positions = (
-            np.insert(self.values, at, list(value), axis=0),
-            np.insert(self.positions, at, position),
+        at = np.searchsorted(self._values[:, 0], value[0])  # In order of their first bytes.
+        self._values, self._positions = (
+            np.insert(self._values, at, list(value), axis=0),
+            np.insert(self._positions, at, position),
         )
+
+    def look_up(self, labels: np.ndarray, positions: np.ndarray) -> int:
+        """Returns the first row whose label was not seen before, or else the number of rows."""
+        return _look_up(labels.tobytes(), self._values, self._positions, positions)
 
 
 @entry_kernel
-def _look_up(labels: np.ndarray, seen: np.ndarray, seen_positions: np.ndarray, positions: np.ndarray) -> int:
-    """Returns the first row whose label was not seen before, or else the number of rows."""
+def _look_up(labels: bytes, seen: np.ndarray, seen_positions: np.ndarray, positions: np.ndarray) -> int:
     count, size = seen.shape
     for row in range(len(labels) // size):
-        label = labels[row * size :]
-        index = np.int64(label[0]) if label[0] < count else 0  # Right at once for 0, 1, 2, ...
+        first = np.int64(labels[row * size])
+        index = first if first < count else 0  # Right at once for 0, 1, 2, ...
         for _ in range(count):
             difference = 0
             for byte in range(size):
-                difference |= label[byte] ^ seen[index, byte]
+                difference |= labels[row * size + byte] ^ seen[index, byte]
             if not difference:
                 positions[row] = seen_positions[index]
                 break

@@ -55,13 +55,18 @@ class SignLabeller(Labeller):
         ]
         width = sum(map(len, self.entries))
         self.directions = np.eye(width) if width <= _SIGNS else generator.normal(size=(width, _SIGNS))
-        self.moments = np.zeros((width, 3))  # Count, mean and summed squared deviation of each entry.
+        self.moments = np.zeros((3, width))  # Count, mean and summed squared deviation of each entry.
 
     def label(self, arrivals: Arrivals, positions: np.ndarray) -> None:
         _label_by_signs(arrivals.features(self.entries), self.moments, self.directions, positions)
 
     def state(self) -> dict[str, Any]:
-        return {"entries": self.entries, "directions": self.directions, "moments": self.moments}
+        return {"entries": self.entries, "directions": self.directions, "moments": self.moments.T}
+
+    def with_state(self, state: dict[str, Any]) -> Labeller:
+        labeller: Any = super().with_state(state)
+        labeller.moments = labeller.moments.T.copy()
+        return labeller
 
 
 @entry_kernel
@@ -69,23 +74,26 @@ def _label_by_signs(
     features: np.ndarray, moments: np.ndarray, directions: np.ndarray, positions: np.ndarray
 ) -> None:
     width, signs = directions.shape
-    flat = pointer_to(moments, 0)  # With a known stride and no branch, the loop below is vectorised.
+    counts, means, squares = pointer_to(moments, 0), pointer_to(moments, width), pointer_to(moments, 2 * width)
     for row in range(len(features)):
-        scores = features[row]
-        for entry in range(width):
-            count, mean, squares = flat[3 * entry], flat[3 * entry + 1], flat[3 * entry + 2]
+        scores = pointer_to(features, row * width)
+        for entry in range(width):  # With no branch, this loop is vectorised.
+            count, mean = counts[entry], means[entry]
             is_finite = abs(scores[entry]) < 1e100  # NaN or infinity would spoil the mean for good.
             value = scores[entry] if is_finite else mean
             before = value - mean
             mean += before / (count + 1)
-            count += is_finite
-            squares += before * (value - mean)
-            flat[3 * entry], flat[3 * entry + 1], flat[3 * entry + 2] = count, mean, squares
-            score = (value - mean) * math.sqrt(count / squares)
-            scores[entry] = score if squares > 0 else 0.0
-        positions[row] = 0
-        for sign in range(signs):
-            total = 0.0
-            for entry in range(width):
-                total += scores[entry] * directions[entry, sign]
-            positions[row] += (total > 0) << sign
+            count += 1.0 if is_finite else 0.0
+            square = squares[entry] + before * (value - mean)
+            counts[entry], means[entry], squares[entry] = count, mean, square
+            score = (value - mean) * math.sqrt(count / square)
+            scores[entry] = score if square > 0 else 0.0
+    for row in range(len(features)):
+        # Four sums side by side, which need not wait for each other. Any that are too many are masked.
+        scores, first, second, third, fourth = pointer_to(features, row * width), 0.0, 0.0, 0.0, 0.0
+        for entry in range(width):
+            first += scores[entry] * directions[entry, 0]
+            second += scores[entry] * directions[entry, min(1, signs - 1)]
+            third += scores[entry] * directions[entry, min(2, signs - 1)]
+            fourth += scores[entry] * directions[entry, signs - 1]
+        positions[row] = ((first > 0) + 2 * (second > 0) + 4 * (third > 0) + 8 * (fourth > 0)) & ((1 << signs) - 1)
