@@ -57,7 +57,10 @@ def many_envs() -> None:
         for n_envs in (8, 16, 32, 64, 256):
             buffers = [
                 *(Cpprb(MILLION, VECTOR, n_envs, prioritized) for prioritized in (False, True)),
-                *(ours(MILLION, VECTOR, n_envs, **keywords) for keywords in ({}, in_one_call, by_first_entry(2))),
+                *(
+                    ours(MILLION, VECTOR, n_envs, **keywords)
+                    for keywords in ({}, in_one_call, by_first_entry(2))
+                ),
             ]
             times = list(microseconds({str(at): each.add for at, each in enumerate(buffers)}).values())
             peer = min(times[:2])

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from llvmlite import ir
 import numpy as np
+from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 

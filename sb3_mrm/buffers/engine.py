@@ -9,7 +9,16 @@ from gymnasium import spaces
 
 from sb3_mrm.buffers.arrivals import evict_excess, has_room, push_all
 from sb3_mrm.buffers.queues import Queues
-from sb3_mrm.buffers.records import IDS, Column, Layout, as_one_step, is_one_step, make_layout, make_workspace, record_dtype
+from sb3_mrm.buffers.records import (
+    IDS,
+    Column,
+    Layout,
+    as_one_step,
+    is_one_step,
+    make_layout,
+    make_workspace,
+    record_dtype,
+)
 from sb3_mrm.buffers.rings import ADDED, STORED, QueueArrays
 from sb3_mrm.buffers.sampling.priorities import Priorities
 from sb3_mrm.buffers.sampling.sampler import Choice, Sampler
@@ -199,7 +208,12 @@ def _commit(
 
 @kernel
 def _apply(
-    windows: WindowArrays, positions: np.ndarray, is_demonstrated: bool, layout: Layout, pool: PoolArrays, queues: QueueArrays
+    windows: WindowArrays,
+    positions: np.ndarray,
+    is_demonstrated: bool,
+    layout: Layout,
+    pool: PoolArrays,
+    queues: QueueArrays,
 ) -> None:
     for row in range(len(positions)):
         for column in range(layout.held_ids):

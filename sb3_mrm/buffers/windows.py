@@ -130,7 +130,9 @@ class Windows:
         obs: Any = {}
         next_obs: Any = {}
         for key, dtype, shape, _, offset, size in self._pool.fields:
-            ends = np.ndarray((2 * count, *shape), dtype, self._pool.read(self.arrays.end_ids, 2 * count, offset, size))
+            ends = np.ndarray(
+                (2 * count, *shape), dtype, self._pool.read(self.arrays.end_ids, 2 * count, offset, size)
+            )
             if key is None:
                 obs, next_obs = ends[::2], ends[1::2]
             else:
@@ -138,7 +140,15 @@ class Windows:
         if len(self._outcome_columns[0]) != count:
             self._outcome_columns = [self.outcomes[name][:count] for name in _OUTCOME]
         rewards, terminated, truncated = self._outcome_columns
-        fields = obs, self._actions(unscale), rewards.copy(), next_obs, terminated.copy(), truncated.copy(), infos
+        fields = (
+            obs,
+            self._actions(unscale),
+            rewards.copy(),
+            next_obs,
+            terminated.copy(),
+            truncated.copy(),
+            infos,
+        )
         return tuple.__new__(Transition, fields)
 
     def _actions(self, unscale: Unscale | None) -> np.ndarray:

@@ -74,7 +74,11 @@ def _label_by_signs(
     features: np.ndarray, moments: np.ndarray, directions: np.ndarray, positions: np.ndarray
 ) -> None:
     width, signs = directions.shape
-    counts, means, squares = pointer_to(moments, 0), pointer_to(moments, width), pointer_to(moments, 2 * width)
+    counts, means, squares = (
+        pointer_to(moments, 0),
+        pointer_to(moments, width),
+        pointer_to(moments, 2 * width),
+    )
     for row in range(len(features)):
         scores = pointer_to(features, row * width)
         for entry in range(width):  # With no branch, this loop is vectorised.
@@ -96,4 +100,6 @@ def _label_by_signs(
             second += scores[entry] * directions[entry, min(1, signs - 1)]
             third += scores[entry] * directions[entry, min(2, signs - 1)]
             fourth += scores[entry] * directions[entry, signs - 1]
-        positions[row] = ((first > 0) + 2 * (second > 0) + 4 * (third > 0) + 8 * (fourth > 0)) & ((1 << signs) - 1)
+        positions[row] = ((first > 0) + 2 * (second > 0) + 4 * (third > 0) + 8 * (fourth > 0)) & (
+            (1 << signs) - 1
+        )
