@@ -31,7 +31,17 @@ SPACES = spaces.Box(0, 255, (4, 84, 84), np.uint8), spaces.Discrete(18)
 SIZE, STEPS = 100_000, 120_000
 # The winners of the table ``peer_settings``.
 SMALLEST, FASTEST = "zstd22", "lz4-block/12"
-SETTINGS = SMALLEST, "zstd3", "zstd-3", "zstd-100", FASTEST, "lz4-block/1", "lz4-frame/12", "igzip3", "rle-jit"
+SETTINGS = (
+    SMALLEST,
+    "zstd3",
+    "zstd-3",
+    "zstd-100",
+    FASTEST,
+    "lz4-block/1",
+    "lz4-frame/12",
+    "igzip3",
+    "rle-jit",
+)
 PEER_STACKS = 400
 
 
@@ -75,7 +85,9 @@ def filled(buffer: ReplayBuffer, steps: Iterable[tuple]) -> ReplayBuffer:
     return buffer
 
 
-def resident(build: Callable[[int], ReplayBuffer], size: int, steps: Callable[[], Iterator]) -> tuple[float, Any]:
+def resident(
+    build: Callable[[int], ReplayBuffer], size: int, steps: Callable[[], Iterator]
+) -> tuple[float, Any]:
     """The growth of this process for each transition of a buffer that has wrapped, and the buffer."""
     filled(build(50), itertools.islice(steps(), 100)).sample(1)  # Loads the code.
     before = psutil.Process().memory_info().rss
@@ -156,7 +168,8 @@ def noise() -> None:
     """Target: 0.13x."""
     size, theirs = apart(noise_bytes, ours, 50_000), apart(noise_bytes, sb3, 20_000)
     print_table(
-        ["Frames", "Bytes", "SB3", "Ratio"], [["noise", f"{size:,.0f}", f"{theirs:,.0f}", f"{size / theirs:.3f}x"]]
+        ["Frames", "Bytes", "SB3", "Ratio"],
+        [["noise", f"{size:,.0f}", f"{theirs:,.0f}", f"{size / theirs:.3f}x"]],
     )
 
 

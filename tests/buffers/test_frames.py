@@ -353,6 +353,18 @@ def test_stacks_that_were_saved_as_plain_rows_come_out_whole_and_small():
     assert_frames_add_up(loaded._engine.pool.storage)
 
 
+def test_a_loaded_buffer_takes_on_other_storage_settings(tmp_path):
+    buffer = play(stacked(300), range(700))
+    for compression, folder in [("none", None), ("none", "a"), ("auto", "b"), ("auto", "c"), ("auto", None)]:
+        buffer._rebuild(compression=compression, storage_dir=folder and tmp_path / folder)
+        storage = buffer._engine.pool.storage
+        assert assert_holds(buffer) == list(range(400, 700))
+        assert_frames_add_up(storage)
+        assert bool(storage.file_bytes) == bool(folder) and (tmp_path / (folder or "")).exists()
+        frames = (storage.file_bytes or storage.nbytes(0)) / FRAME_BYTES
+        assert 300 < frames < 320 if compression == "none" else frames < 30
+
+
 @pytest.mark.parametrize("kind", ["memory", "disk"])
 def test_saved_frames_open_in_every_later_release(kind, tmp_path, monkeypatch):
     """Never regenerate the files. The one on disk names a relative folder."""

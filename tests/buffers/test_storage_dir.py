@@ -29,6 +29,9 @@ def test_vectors_on_disk_are_those_in_memory(tmp_path):
     on_disk, in_memory = (fill(make(50, storage_dir=each), range(80)) for each in (tmp_path / "new", None))
     assert_same(snapshot(on_disk), snapshot(in_memory))
     assert on_disk._engine.pool.storage.file_bytes >= 50 * 4
+    on_disk._rebuild(storage_dir=None), in_memory._rebuild(storage_dir=tmp_path)
+    assert_same(snapshot(fill(on_disk, range(9))), snapshot(fill(in_memory, range(9))))
+    assert in_memory._engine.pool.storage.file_bytes > on_disk._engine.pool.storage.file_bytes == 0
 
 
 @on_linux

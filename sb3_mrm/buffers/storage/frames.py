@@ -46,7 +46,7 @@ class FrameStorage(Storage):
         free_ids: Callable[[], np.ndarray],
     ) -> None:
         self._fields, self._most_rows, self._free_ids = fields, 2 * expected_rows, free_ids
-        self._compresses, self._folder = compresses, folder
+        self._compresses, self._folder = compresses, folder and os.fspath(folder)
         self._row_bytes = row_bytes = sum(field.size for field in fields)
         self._spare_row = np.zeros(row_bytes, np.uint8)
         self._until_tidy = _TIDY_EVERY
@@ -79,13 +79,12 @@ class FrameStorage(Storage):
 
     @property
     def file_bytes(self) -> int:
-        return self._pages.file_bytes
+        return self._pages.nbytes if self._folder else 0
 
     def nbytes(self, count: int) -> int:
         rows, frames, counts = self._table
-        return (
-            rows[:count].nbytes + frames[: counts[USED]].nbytes + self._pages.nbytes + self._compressor.nbytes
-        )
+        tables = rows[:count].nbytes + frames[: counts[USED]].nbytes + self._compressor.nbytes
+        return tables + self._pages.nbytes - self.file_bytes
 
     def reserve(self, count: int) -> int:
         if count > len(self._table.rows):
@@ -112,16 +111,19 @@ class FrameStorage(Storage):
             self._pages.shrink()
 
     def _write_step(self, previous: int, ids: tuple[int, int], obs: np.ndarray, next_obs: np.ndarray) -> bool:
-        """Nothing that is stored changes before ``set_rows``."""
         _, interleaved, slots, _, step = self._layout
-        pages, compressor = self._pages, self._compressor
         step.rows[OBS], step.rows[NEXT_OBS] = obs, next_obs
         for stack, offset in interleaved:
-            reorder(stack, step.rows[OBS:], offset, False, self._spare_row)
+            reorder(stack, step.rows[OBS:], offset, self._spare_row, interleave=False)
         if previous >= 0:
             self._assemble(np.array([previous], np.int32), 0, len(slots), step.rows[:OBS])
         repeats, count = match(slots, step, self._table.rows, previous)
+        self._store(ids, count)
+        return repeats
 
+    def _store(self, ids: tuple[int, int], count: int) -> None:
+        """Write the step's two rows, with ``count`` new frames. Nothing counts before ``set_rows``."""
+        step, pages, compressor = self._layout.step, self._pages, self._compressor
         new = step.new[:count]
         data = self._encode(new)
         if len(data) > pages.room:
@@ -131,7 +133,6 @@ class FrameStorage(Storage):
         frame_table.set_rows(self._table, ids, step.contents[OBS:], new, place, pages.table, compressor.keys)
         if compressor.has_new_key:
             compressor.renew_keys(int(pages.table["live"].sum()))
-        return repeats
 
     def _encode(self, new: np.ndarray) -> bytes:
         """The bytes to store for the step's new frames. It sets their sizes and keys."""
@@ -165,7 +166,7 @@ class FrameStorage(Storage):
         self._assemble(ids, slot_at[offset], slot_at[end], out)
         for stack, start in self._layout.interleaved:
             if offset <= start < end:
-                reorder(stack, out, start - offset, True, self._spare_row)
+                reorder(stack, out, start - offset, self._spare_row, interleave=True)
 
     def _assemble(self, ids: np.ndarray, first_slot: int, stop_slot: int, out: np.ndarray) -> None:
         slots = self._layout.slots[first_slot:stop_slot]
@@ -180,6 +181,7 @@ class FrameStorage(Storage):
     def state(self, count: int) -> dict[str, Any]:
         rows, frames, counts = self._table
         return {
+            "compresses": self._compresses,
             "stacks": list(map(tuple, self._layout.stacks)),
             "rows": in_parts(rows[:count]),
             "frames": in_parts(frames[: counts[USED]]),
@@ -190,7 +192,9 @@ class FrameStorage(Storage):
 
     def restore(self, state: dict[str, Any]) -> int:
         if "chunks" in state:
-            return self._restore_plain(saved_chunks(state, self._row_bytes))
+            return self._copy_rows(saved_chunks(state, self._row_bytes))
+        if _settings_of(state) != (self._compresses, self._folder):
+            return self._copy_frames(*_as_saved(self._fields, state))
         count, used = (sum(map(len, state[name])) for name in ("rows", "frames"))
         self._empty(state["page_bytes"], [Stack(*stack) for stack in state["stacks"]], count)
         self._reserve_frames(used)
@@ -208,7 +212,7 @@ class FrameStorage(Storage):
             raise ValueError("a frame lies outside the stored pages")
         return count
 
-    def _restore_plain(self, chunks: list[np.ndarray]) -> int:
+    def _copy_rows(self, chunks: list[np.ndarray]) -> int:
         """Take the rows of a plain storage, as format 1 has them. Rows with successive ids share frames."""
         count, last = sum(map(len, chunks)), None
         self.reserve(count + 1)
@@ -220,3 +224,48 @@ class FrameStorage(Storage):
             self._table, np.array([count], np.int32), self._pages.table, self._compressor.keys
         )
         return count
+
+    def _copy_frames(self, source: "FrameStorage", count: int) -> int:
+        """Store another storage's frames in this one's way. Rows share what they shared there."""
+        self._empty(self._pages.page_bytes, source._layout.stacks, count)
+        slots, step = self._layout.slots, self._layout.step
+        copies = np.zeros(len(source._table.frames), np.int32)
+        for row_id, numbers in enumerate(source._table.rows[:count]):
+            step.contents[NEXT_OBS] = copies[numbers]
+            new = {
+                number: slot for slot, number in enumerate(numbers.tolist()) if number and not copies[number]
+            }
+            for at, (number, slot) in enumerate(new.items()):
+                step.new[at] = (
+                    NEXT_OBS * self._row_bytes + slots[slot]["start"],
+                    slot,
+                    slots[slot]["size"],
+                    0,
+                    0,
+                )
+                step.contents[NEXT_OBS, numbers == number] = ~at
+            source._assemble(np.array([row_id], np.int32), 0, len(slots), step.rows[NEXT_OBS:])
+            self._store((row_id, row_id), len(new))
+            copies[numbers] = self._table.rows[row_id]
+        return count
+
+
+def _settings_of(state: dict[str, Any]) -> tuple[bool, str | None]:
+    parts = state["pages"].get("file")
+    return state["compresses"], parts and parts.file.folder
+
+
+def _as_saved(fields: Sequence[Field], state: dict[str, Any]) -> tuple[FrameStorage, int]:
+    """A storage with the settings and contents of a state, to be read from; and its count of ids."""
+    storage = FrameStorage(fields, 0, *_settings_of(state), lambda: np.zeros(0, np.int32))
+    return storage, storage.restore(state)
+
+
+def as_plain_rows(fields: Sequence[Field], state: dict[str, Any]) -> dict[str, Any]:
+    """The state that a plain storage would have."""
+    source, count = _as_saved(fields, state)
+    chunks, start = in_parts(np.empty((count, source._row_bytes), np.uint8)), 0
+    for rows in chunks:
+        source.read(np.arange(start, start + len(rows), dtype=np.int32), 0, rows)
+        start += len(rows)
+    return {"chunks": chunks}

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from sb3_mrm.buffers.storage.disk import FileParts, ScratchFile
+from sb3_mrm.buffers.storage.tables import mapped_zeros
 from sb3_mrm.jit import entry_kernel
 
 # ``extent`` is how far it has ever been written, and ``live`` the bytes that frames still need.
@@ -19,12 +20,13 @@ _WORTH_EMPTYING = 7 / 8  # A page with more of it live costs too much copying.
 class Pages(ABC):
     """Its user keeps ``table["live"]``. A page is written from its start again once none of it is live."""
 
-    nbytes: int
-    file_bytes: int
-
     def __init__(self, page_bytes: int) -> None:
         self.page_bytes, self.table = page_bytes, np.zeros(1, PAGE)
         self._cursor = 0, page_bytes  # The open page and the place in it. None is open yet.
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.table["extent"].sum())
 
     @property
     def room(self) -> int:
@@ -33,8 +35,9 @@ class Pages(ABC):
     def append(self, data: bytes | memoryview) -> tuple[int, int]:
         """Returns the page and offset. There must be ``room``."""
         page, offset = self._cursor
-        if end := len(data) and offset + len(data):
+        if data:
             self._write(page, offset, data)
+            end = offset + len(data)
             if end > self.table.item(page)[0]:
                 self.table["extent"][page] = end
             self._cursor = page, end
@@ -92,15 +95,9 @@ class Pages(ABC):
 
 
 class MemoryPages(Pages):
-    file_bytes = 0
-
     def __init__(self, page_bytes: int) -> None:
         super().__init__(page_bytes)
         self._arrays: dict[int, np.ndarray] = {}
-
-    @property
-    def nbytes(self) -> int:  # type: ignore[override]
-        return self.table.nbytes + int(self.table["extent"].sum())
 
     def shrink(self) -> None:
         empty = np.flatnonzero((self.table["live"] == 0) & (self.table["extent"] > 0)).tolist()
@@ -113,7 +110,7 @@ class MemoryPages(Pages):
 
     def _prepare(self, page: int) -> None:
         if len(self._arrays.get(page, ())) < self.page_bytes:
-            self._arrays[page] = np.zeros(self.page_bytes, np.uint8)
+            self._arrays[page] = mapped_zeros((self.page_bytes,))
         self.table["address"][page] = self._arrays[page].ctypes.data
 
     def _write(self, page: int, offset: int, data: bytes | memoryview) -> None:
@@ -143,14 +140,6 @@ class FilePages(Pages):
     def __init__(self, page_bytes: int, folder: str | os.PathLike[str]) -> None:
         super().__init__(page_bytes)
         self._file = ScratchFile(folder)
-
-    @property
-    def nbytes(self) -> int:  # type: ignore[override]
-        return self.table.nbytes
-
-    @property
-    def file_bytes(self) -> int:  # type: ignore[override]
-        return int(self.table["extent"].sum())
 
     def shrink(self) -> None:
         pass

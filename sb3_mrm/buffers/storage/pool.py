@@ -11,7 +11,7 @@ from sb3_mrm.buffers.storage.base import Storage
 from sb3_mrm.buffers.storage.fields import Field as Field
 from sb3_mrm.buffers.storage.fields import fields_of
 from sb3_mrm.buffers.storage.forecast import Forecast
-from sb3_mrm.buffers.storage.frames import FrameStorage
+from sb3_mrm.buffers.storage.frames import FrameStorage, as_plain_rows
 from sb3_mrm.buffers.storage.plain import PlainStorage
 from sb3_mrm.buffers.storage.stacks import is_image
 from sb3_mrm.buffers.storage.tables import count_references, resized
@@ -102,6 +102,8 @@ class ObservationPool:
 
     def restore(self, state: dict[str, Any], *held_ids: np.ndarray) -> None:
         """The arrays ``held_ids``, of any shape, list every reference to a row."""
+        if "frames" in state and not isinstance(self.storage, FrameStorage):  # Vectors that were on disk.
+            state = as_plain_rows(self.fields, state)
         used = self.storage.restore(state)
         self.arrays.references[:] = 0
         self._reserve(used)

@@ -1,12 +1,14 @@
 """Finds the frames in an image. A wrong answer costs memory, and never changes an observation."""
 
 import math
+from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from sb3_mrm.buffers.storage.fields import Field
-from sb3_mrm.jit import byte_pointer, copy_bytes, entry_kernel, kernel
+from sb3_mrm.jit import byte_pointer, copy_bytes, entry_kernel
 
 _SMALLEST_IMAGE = 4096  # Bytes. Smaller grids are quicker to copy than to share.
 _SMALLEST_FRAME = 256
@@ -60,40 +62,28 @@ def _possible_stacks(field: Field) -> list[Stack]:
     ]
 
 
-@kernel
-def _move_runs(stack: Stack, separate: int, interleaved: int, to_interleaved: bool) -> None:
-    runs, frames, run_bytes = stack
-    apart, together = byte_pointer(separate), byte_pointer(interleaved)
-    for run in range(runs):
-        for frame in range(frames):
-            for byte in range(run_bytes):
-                at, place = (frame * runs + run) * run_bytes + byte, (run * frames + frame) * run_bytes + byte
-                if to_interleaved:
-                    together[place] = apart[at]
-                else:
-                    apart[at] = together[place]
-
-
-@kernel
-def _move_frames(stack: Stack, separate: int, interleaved: int, to_interleaved: bool) -> None:
-    # The usual stacks are spelt out, since the compiler makes far quicker loops from constants.
-    runs, frames, run_bytes = stack
-    if (frames, run_bytes) == (4, 1):
-        _move_runs(Stack(runs, np.int64(4), np.int64(1)), separate, interleaved, to_interleaved)
-    elif (frames, run_bytes) == (4, 3):
-        _move_runs(Stack(runs, np.int64(4), np.int64(3)), separate, interleaved, to_interleaved)
-    else:
-        _move_runs(stack, separate, interleaved, to_interleaved)
-
-
-@entry_kernel
-def reorder(stack: Stack, rows: np.ndarray, offset: int, to_interleaved: bool, spare: np.ndarray) -> None:
+def reorder(stack: Stack, rows: np.ndarray, offset: int, spare: np.ndarray, interleave: bool) -> None:
     """Interleave or separate, in place, the frames that start at ``offset`` in each row."""
-    for row in range(len(rows)):
-        start = np.intp(rows[row].ctypes.data) + offset
-        copy = np.intp(spare.ctypes.data)
-        copy_bytes(copy, start, stack.runs * stack.frames * stack.run_bytes)
-        if to_interleaved:
-            _move_frames(stack, copy, start, np.bool_(True))
-        else:
-            _move_frames(stack, start, copy, np.bool_(False))
+    _compiled_for(*stack, interleave)(rows, offset, spare)
+
+
+@cache
+def _compiled_for(runs: int, frames: int, run_bytes: int, interleave: bool) -> Callable[..., None]:
+    """With the stack's shape as constants, the compiler makes a loop that is many times as quick."""
+
+    def reorder_rows(rows: np.ndarray, offset: int, spare: np.ndarray) -> None:
+        source = np.intp(spare.ctypes.data)
+        for row in range(len(rows)):
+            target = np.intp(rows[row].ctypes.data) + offset
+            copy_bytes(source, target, runs * frames * run_bytes)
+            before, after = byte_pointer(source), byte_pointer(target)
+            for run in range(runs):
+                for frame in range(frames):
+                    apart, together = (frame * runs + run) * run_bytes, (run * frames + frame) * run_bytes
+                    to, start = (together, apart) if interleave else (apart, together)
+                    if run_bytes == 1:
+                        after[to] = before[start]
+                    else:
+                        copy_bytes(target + to, source + start, run_bytes)
+
+    return entry_kernel(reorder_rows)

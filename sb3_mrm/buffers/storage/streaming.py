@@ -4,13 +4,13 @@ Picklers and unpicklers hold on to all that they have handled. So each span trav
 is emptied after use. Saved buffers name this module's functions.
 """
 
-import mmap
 import zlib
 from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
 
+from sb3_mrm.buffers.storage.tables import mapped_zeros
 from sb3_mrm.files import DamagedFileError
 
 _SPAN_BYTES = 1 << 18
@@ -79,7 +79,7 @@ class _Span:
 
 def _empty_block(size: bytes, checksum: int) -> Block:
     check(size, checksum)
-    return Block(np.frombuffer(mmap.mmap(-1, int(size), access=mmap.ACCESS_COPY), np.uint8))
+    return Block(mapped_zeros((int(size),)))
 
 
 def _receive_span(target: Streamed, start: int, data: bytearray, checksum: int) -> tuple[int, int]:

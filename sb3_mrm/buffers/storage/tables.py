@@ -1,12 +1,19 @@
-"""Arrays that have a row per id."""
+"""Large arrays that grow and load without a second copy."""
 
 import math
+import mmap
 
 import numpy as np
 
 _MOST_SET_ASIDE = 1 << 28  # Bytes.
 _PART_BYTES = 1 << 20
 _COUNTED_AT_ONCE = 1 << 14  # Rows.
+
+
+def mapped_zeros(shape: tuple[int, ...], dtype: np.dtype | type = np.uint8) -> np.ndarray:
+    """Unlike NumPy's, they take memory one small page at a time, and all of it goes back to the system."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    return np.ndarray(shape, dtype, mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY))
 
 
 def resized(table: np.ndarray, rows: int, most_expected: int) -> np.ndarray:
@@ -18,7 +25,7 @@ def resized(table: np.ndarray, rows: int, most_expected: int) -> np.ndarray:
     if len(whole) < rows:
         row_bytes = table.itemsize * math.prod(table.shape[1:])
         set_aside = min(most_expected, _MOST_SET_ASIDE // max(row_bytes, 1))
-        whole = np.zeros((max(2 * rows, set_aside), *table.shape[1:]), table.dtype)
+        whole = mapped_zeros((max(2 * rows, set_aside), *table.shape[1:]), table.dtype)
         whole[: len(table)] = table
     return whole[:rows]
 
