@@ -90,7 +90,7 @@ class PartitionedHerReplayBuffer(PartitionedReplayBuffer, HerReplayBuffer):  # t
     def _columns(self) -> list[Column]:
         return [*super()._columns(), PLACE]
 
-    @property
+    @property  # type: ignore[override]
     def n_sampled_goal(self) -> float:
         return self._n_sampled_goal
 
@@ -229,10 +229,14 @@ class PartitionedHerReplayBuffer(PartitionedReplayBuffer, HerReplayBuffer):  # t
                 self._relabel(batch, hindsight)
         is_plain = self.device.type == "cpu" and not self._overrides_helpers
         to_tensor: Any = th.from_numpy if is_plain else self.to_torch
+
+        def normalised(observations: dict[str, np.ndarray]) -> Any:
+            return map_observations(to_tensor, self._normalize_obs(observations, env))
+
         return Batch(
-            map_observations(to_tensor, self._normalize_obs(batch.observations, env)),
+            normalised(batch.observations),
             to_tensor(batch.actions),
-            map_observations(to_tensor, self._normalize_obs(batch.next_observations, env)),
+            normalised(batch.next_observations),
             to_tensor(batch.dones),
             to_tensor(self._normalize_reward(batch.rewards, env)),
             None if batch.discounts is None else to_tensor(batch.discounts),

@@ -46,7 +46,7 @@ def choose_with_hindsight(
 @kernel
 def _place_in(records: np.ndarray, slot: int, word: int) -> int:
     """A record's ``PLACE``, which takes two words, the low one first."""
-    return np.int64(records[slot, word]) & 0xFFFFFFFF | np.int64(records[slot, word + 1]) << 32
+    return int(np.int64(records[slot, word]) & 0xFFFFFFFF | np.int64(records[slot, word + 1]) << 32)
 
 
 @entry_kernel

@@ -154,7 +154,7 @@ class Goals:
 
     def restore(self, state: dict[str, Any]) -> None:
         n_envs = len(self.arrays.lanes)
-        arrays = {name: np.require(each, requirements="CW") for name, each in state["arrays"].items()}
+        arrays = {name: np.require(each, requirements=["C", "W"]) for name, each in state["arrays"].items()}
         self.arrays, self.infos, self._used = GoalArrays(**arrays), state["infos"], state["used"]
         if len(self.arrays.lanes) != n_envs:
             self.restart_lanes(n_envs)
