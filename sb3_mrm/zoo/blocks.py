@@ -13,7 +13,10 @@ import sb3_mrm
 from sb3_mrm.errors import Location
 
 MAX_ENVS = 4096
-_ONLY_OURS = {"rule", "quotas", "capacities", "scheme", "alpha", "recency", "bias_correction"}
+_ONLY_OURS = {
+    *("rule", "quotas", "capacities", "scheme", "alpha", "recency", "bias_correction"),
+    *("demonstrations", "compression", "storage_dir"),
+}
 _SHARED = {"n_steps", "gamma"}  # by the model and its buffer
 
 # Keys that the Zoo reads itself, with their types, and arguments that it alone may pass.

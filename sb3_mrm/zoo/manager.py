@@ -146,10 +146,16 @@ class BlockManager(ExperimentManager):
                 "with 'normalize', SB3 would store single frames in the buffer. Stack them first, with "
                 "'env_wrapper: [gymnasium.wrappers.FrameStackObservation: {stack_size: 4}]'."
             )
+        if isinstance(demonstrations := kwargs.get("demonstrations"), int | float):
+            raise (location / "demonstrations").error(
+                "expected a saved buffer's path or a Minari dataset's id."
+            )
         if self.block.is_partitioned:
             given = kwargs.get("rule", "auto"), kwargs.get("quotas"), kwargs.get("capacities")
             try:
-                self.partitions = resolve_partitions(*given, env.observation_space, env.action_space)
+                self.partitions = resolve_partitions(
+                    *given, env.observation_space, env.action_space, demonstrations is not None
+                )
             except (ValueError, TypeError) as error:
                 raise location.error(str(error)) from error
 

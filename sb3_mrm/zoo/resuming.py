@@ -2,11 +2,14 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import yaml
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.her import HerReplayBuffer
 
 from sb3_mrm.buffers import PartitionedReplayBuffer
+from sb3_mrm.buffers.data.transfer import _identity
 from sb3_mrm.buffers.sb3.fit import check_fit
 from sb3_mrm.buffers.sb3.loading import fitted
 from sb3_mrm.errors import Location
@@ -29,7 +32,7 @@ def saved_block(algo: str, env: str, config: Path) -> Block:
 def load_buffer(
     model: OffPolicyAlgorithm, agent: Path, truncate_last_trajectory: bool, location: Location
 ) -> None:
-    """Load the saved buffer with the model's quotas, size and envs. Its other settings must agree."""
+    """Load the saved buffer with the model's quotas, goals, size and envs. Its other settings must agree."""
     path = beside_checkpoint(agent, "replay_buffer") or agent.with_name("replay_buffer.pkl")
     if not path.exists():
         print(f"The replay buffer starts empty: {agent.name} has none beside it.")
@@ -42,9 +45,24 @@ def load_buffer(
         assert model.replay_buffer is not None
         model.replay_buffer = fitted(model.replay_buffer, model, replaces=wanted)
         check_fit(model.replay_buffer, model, replaces=wanted, exact=True)
+        _check_demonstrations(model.replay_buffer, wanted)
     except DamagedFileError:
         raise
     except ValueError as error:
         raise location.error(f"cannot load {path}. {str(error).rstrip('.')}. {_ADVICE}") from error
     if isinstance(wanted, PartitionedReplayBuffer) and isinstance(model.replay_buffer, type(wanted)):
         model.replay_buffer.set_quotas(wanted.quotas)
+    if isinstance(wanted, HerReplayBuffer):
+        for name in ("n_sampled_goal", "her_ratio", "goal_selection_strategy"):
+            setattr(model.replay_buffer, name, getattr(wanted, name))
+
+
+def _check_demonstrations(saved: Any, wanted: Any) -> None:
+    """The saved buffer holds them, so their file may be gone, but it may not have changed unnoticed."""
+    given = _identities(wanted) if isinstance(wanted, PartitionedReplayBuffer) else None
+    if given and given != _identities(saved):
+        raise ValueError("The saved buffer has other demonstrations.")
+
+
+def _identities(buffer: PartitionedReplayBuffer) -> set[bytes]:
+    return set(map(_identity, buffer._demonstrations()))

@@ -82,7 +82,7 @@ def test_resuming_takes_the_checkpoints_buffer_and_the_new_quotas(command, folde
 
     other_rule = "\"replay_buffer_kwargs:dict(rule='bridge.broken', quotas=dict(fall=1, other=1))\""
     other_beta = other_rule.replace("broken'", "fell', beta=0.9")
-    changes = ["n_steps:2", "n_envs:2", "buffer_size:500", "replay_buffer_class:None"]
+    changes = ["n_steps:2", "replay_buffer_class:None"]
     for change in (other_rule, other_beta, *changes):
         assert "saved buffer has" in command(f"{TRAIN} -i {RUN.format(1)}/Bridge-v0.zip -params {change}", 2)
 

@@ -104,6 +104,7 @@ def _fixed_settings(buffer: Any, saved: Any) -> dict[str, object]:
         "the class": type(buffer).__name__,
         "buffer_size": buffer.buffer_size * buffer.n_envs,
         "handle_timeout_termination": buffer.handle_timeout_termination,
+        "copy_info_dict": getattr(buffer, "copy_info_dict", None),
     }
     if hasattr(buffer, "quotas") and hasattr(saved, "quotas"):
         scheme = buffer._settings.scheme_for(saved._partitions)

@@ -26,10 +26,7 @@ def carry_over(saved: Any, model: OffPolicyAlgorithm) -> None:
     if changes := _differing(wanted, found):
         check_fit(saved, model)
         stored = saved.size() * saved.n_envs
-        try:
-            saved._rebuild(**changes)
-        except ValueError as error:
-            raise ValueError(f"{_cannot_carry_over(found, changes)} {error}") from error
+        saved._rebuild(**changes)
         _warn_if_smaller(stored, saved)
 
 
@@ -42,7 +39,11 @@ def fitted(saved: ReplayBuffer, model: OffPolicyAlgorithm, replaces: ReplayBuffe
     if not changes:
         return saved
     if "n_envs" in changes or type(saved) not in _RESIZABLE:
-        raise ValueError(f"{_cannot_carry_over(found, changes)} Give the model the saved buffer's.")
+        differences = " and ".join(f"{name} {found[name]}, not {value}" for name, value in changes.items())
+        raise ValueError(
+            f"The saved buffer has {differences} as the model has, and a {type(saved).__name__} cannot be "
+            "carried over to that. Give the model the saved buffer's."
+        )
     options: dict[str, Any] = {"optimize_memory_usage": saved.optimize_memory_usage, "n_envs": n_envs}
     if isinstance(saved, NStepReplayBuffer):
         options |= {"n_steps": saved.n_steps, "gamma": saved.gamma}
@@ -66,11 +67,6 @@ def _dimensions(own: ReplayBuffer | None, model: OffPolicyAlgorithm) -> tuple[in
 
 def _differing(wanted: dict[str, Any], found: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in wanted.items() if found[name] != value}
-
-
-def _cannot_carry_over(found: dict[str, Any], changes: dict[str, Any]) -> str:
-    differences = " and ".join(f"{name} {found[name]}, not {value}" for name, value in changes.items())
-    return f"The saved buffer has {differences} as the model has, and cannot be carried over."
 
 
 def _warn_if_smaller(stored: int, buffer: ReplayBuffer) -> None:
