@@ -7,11 +7,9 @@ from operator import itemgetter
 import numpy as np
 import torch as th
 
-from sb3_mrm.dqn.fast import adam_kernel
+from sb3_mrm.dqn.fast import loops
 
 _STATE = itemgetter("exp_avg", "exp_avg_sq", "step")
-# With fewer weights, a short run would not win back the time that Numba takes to start.
-_OWN_KERNEL_FROM = 30_000
 
 
 class FusedAdam:
@@ -42,11 +40,11 @@ class FusedAdam:
             self._follow(parameters, means, variances, steps)
             for count in self._counts:
                 count[0] += 1
-        if self._arrays and th.get_num_threads() == 1 and not group["maximize"]:
+        if self._arrays and not group["maximize"]:
             decays = (group["weight_decay"], 0) if is_decoupled else (0, group["weight_decay"])
             numbers = tuple(map(float, (group["lr"], beta1, beta2, group["eps"], *decays)))
             for arrays, gradient, count in zip(self._arrays, flat_gradients(), self._counts, strict=True):
-                adam_kernel.adam_step(*arrays, gradient, count[0], numbers)
+                loops.adam_step(*arrays, gradient, count[0], numbers)
             return True
         kernel = th._fused_adamw_ if is_decoupled else th._fused_adam_
         gradients = [each.grad for each in parameters]
@@ -64,14 +62,8 @@ class FusedAdam:
         self._addresses, self._counts = addresses, [each.numpy()[None].data for each in steps]
         rows = list(zip(*updated, strict=True))
         suits = (
-            adam_kernel.IS_COMPILED
-            and sum(map(th.numel, updated[0])) >= _OWN_KERNEL_FROM
+            loops.are_worthwhile(updated[0])
             and all(each.dtype is th.float32 and each.is_contiguous() for each in chain(*updated))
             and all(each.shape == row[0].shape for row in rows for each in row)  # it checks no bounds
         )
-        self._arrays = [list(map(flat_array, row)) for row in rows] if suits else []
-
-
-def flat_array(tensor: th.Tensor) -> np.ndarray:
-    """A view of a contiguous tensor."""
-    return tensor.detach().numpy().reshape(-1)
+        self._arrays = [list(map(loops.memory_of, row)) for row in rows] if suits else []

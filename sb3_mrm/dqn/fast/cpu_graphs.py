@@ -4,49 +4,49 @@ The kernels of a backward pass are recorded as autograd launches them, so none i
 pays for no modules, autograd or views, and may use another library's kernel for the same operation.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
 
 import torch as th
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from sb3_mrm.dqn.fast.cpu_kernels import bind_kernel
+from sb3_mrm.dqn.fast import loops
+from sb3_mrm.dqn.fast.cpu_kernels import Call, ConvolutionsAsProducts, bind_kernels, mkl_is_slow
 
 # After such an operation, what a function does next may differ from call to call.
 _UNREPEATABLE = {th.Tag.nondeterministic_seeded, th.Tag.data_dependent_output, th.Tag.dynamic_output_shape}
 
 
-class _Call(NamedTuple):
-    operation: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    result: Any
-
-
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[_Call] = []
+        self.calls: list[Call] = []
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operation(*args, **kwargs or {})
         # Aliases, since a later operation may change a tensor's shape in place.
         tensors = tree_map_only(th.Tensor, th.Tensor.detach, (args, kwargs or {}, result))
-        self.calls.append(_Call(operation, *tensors))
+        self.calls.append(Call(operation, *tensors))
         return result
 
 
-def record(function: Callable[[], Any]) -> tuple[Callable[[], None] | None, Any]:
+def record(
+    function: Callable[[], Any], weights: Sequence[th.Tensor]
+) -> tuple[Callable[[], None] | None, Any]:
     """Return a function that runs the same kernels on the same memory again, and where their result lies.
 
     Both are None if the function drew random numbers or read a tensor's values.
     """
-    with _Recorder() as recorder:
+    with_numba = loops.are_worthwhile(weights)
+    with ConvolutionsAsProducts() if with_numba and mkl_is_slow() else nullcontext(), _Recorder() as recorder:
         outputs = function()
     if any(_UNREPEATABLE.intersection(call.operation.tags) for call in recorder.calls):
         return None, None
-    kernels = [bind_kernel(*call) for call in recorder.calls if not _is_view(call)]
+    calls = _in_place([call for call in recorder.calls if not _is_view(call)], _storages(outputs))
+    kernels = bind_kernels(calls, with_numba)
 
     def replay() -> None:
         for kernel in kernels:
@@ -55,10 +55,39 @@ def record(function: Callable[[], Any]) -> tuple[Callable[[], None] | None, Any]
     return replay, outputs
 
 
-def _is_view(call: _Call) -> bool:
+def _is_view(call: Call) -> bool:
     if call.operation._schema.is_mutable:
         return th.Tag.inplace_view in call.operation.tags
     return _storages(call.result) <= _storages(call.args)
+
+
+def _in_place(calls: list[Call], kept: set[int]) -> list[Call]:
+    """Let each elementwise operation overwrite its first argument if that is spent. Less memory is quicker."""
+    for index in range(len(calls)):
+        operation, args, kwargs, result = calls[index]
+        if th.Tag.pointwise not in operation.tags or operation._schema.is_mutable:
+            continue
+        if not (isinstance(result, th.Tensor) and isinstance(args[0], th.Tensor)):
+            continue
+        computed = _storages([call.result for call in calls[:index] if not call.operation._schema.is_mutable])
+        needed = kept | _storages([args[1:], kwargs, calls[index + 1 :]])
+        is_spent = _storages(args[0]) <= computed - needed
+        if is_spent and _layout(args[0]) == _layout(result) and kept.isdisjoint(_storages(result)):
+            calls[index:] = tree_map_only(th.Tensor, partial(_moved, result, args[0]), calls[index:])
+    return calls
+
+
+def _layout(tensor: th.Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+
+
+def _moved(old: th.Tensor, new: th.Tensor, tensor: th.Tensor) -> th.Tensor:
+    """Return the same view of the new tensor's memory, if this is a view of the old one's."""
+    if _storages(tensor) != _storages(old):
+        return tensor
+    return tensor.new_empty(0).set_(
+        new.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
 
 
 def _storages(values: Any) -> set[int]:

@@ -82,7 +82,7 @@ def _record(
     if device.type == "cuda":
         replay, outputs = cuda_graphs.record(lambda: function(*inputs), device)
     else:
-        replay, outputs = cpu_graphs.record(lambda: function(*inputs))
+        replay, outputs = cpu_graphs.record(lambda: function(*inputs), weights)
     return _Recording(replay, outputs, _flatten(inputs)[0], [each.detach() for each in weights])
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch as th
 
-from sb3_mrm.dqn.fast.adam import FusedAdam, flat_array
+from sb3_mrm.dqn.fast.adam import FusedAdam
 from sb3_mrm.dqn.fast.graphs import Graphs
 from sb3_mrm.dqn.fast.guard import Guard
 from sb3_mrm.dqn.fast.networks import QFunction
@@ -137,7 +137,7 @@ class Updater:
         if gradients is not self._flattened[0]:  # a recording returns the same ones every time
             self._flattened = (
                 gradients,
-                [flat_array(each.contiguous()) for each in gradients if each is not None],
+                [each.contiguous().numpy().ravel() for each in gradients if each is not None],
             )
         return self._flattened[1]
 
