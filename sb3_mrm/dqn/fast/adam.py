@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from itertools import chain
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -17,12 +18,13 @@ class FusedAdam:
 
     def __init__(self, optimizer: th.optim.Optimizer) -> None:
         self._optimizer = optimizer
+        self._tensors: tuple[Any, ...] = ()  # the parameters, their two moments and their counts of steps
         self._addresses: list[int] = []
         self._counts: list[memoryview] = []  # through these, adding 1 takes a tenth of PyTorch's time
         self._arrays: list[list[np.ndarray]] = []  # each parameter and its moments, if our kernel suits them
 
-    def step(self, parameters: list[th.Tensor], flat_gradients: Callable[[], Sequence[np.ndarray]]) -> bool:
-        """Update the parameters that have a gradient, or return False if no fused kernel can."""
+    def prepare(self, parameters: list[th.Tensor]) -> bool:
+        """Look up the state of the parameters to update, and tell whether a fused kernel can do that."""
         group = self._optimizer.param_groups[0]
         states = [self._optimizer.state[each] for each in parameters]  # empty before its own first step
         if group["amsgrad"] or not (states and all(states) and all(map(th.Tensor.is_contiguous, parameters))):
@@ -32,33 +34,38 @@ class FusedAdam:
                 state["step"] = state["step"].to(parameters[0].device)
         elif not parameters[0].is_cpu:
             return False
-        means, variances, steps = zip(*map(_STATE, states), strict=True)
+        self._tensors = parameters, *zip(*map(_STATE, states), strict=True)
+        if parameters[0].is_cpu:
+            self._follow_addresses()
+        return True
+
+    def step(self, flat_gradients: Callable[[], Sequence[np.ndarray]]) -> None:
+        """Update the prepared parameters from their gradients."""
+        group, (parameters, means, variances, steps) = self._optimizer.param_groups[0], self._tensors
         (beta1, beta2), is_decoupled = group["betas"], group["decoupled_weight_decay"]
         if parameters[0].is_cuda:
             th._foreach_add_(list(steps), 1)
         else:
-            self._follow(parameters, means, variances, steps)
             for count in self._counts:
                 count[0] += 1
-        if self._arrays and not group["maximize"]:
-            decays = (group["weight_decay"], 0) if is_decoupled else (0, group["weight_decay"])
-            numbers = tuple(map(float, (group["lr"], beta1, beta2, group["eps"], *decays)))
-            for arrays, gradient, count in zip(self._arrays, flat_gradients(), self._counts, strict=True):
-                loops.adam_step(*arrays, gradient, count[0], numbers)
-            return True
+            if self._arrays and not group["maximize"]:
+                decays = (group["weight_decay"], 0) if is_decoupled else (0, group["weight_decay"])
+                numbers = tuple(map(float, (group["lr"], beta1, beta2, group["eps"], *decays)))
+                for arrays, gradient, count in zip(self._arrays, flat_gradients(), self._counts, strict=True):
+                    loops.adam_step(*arrays, gradient, count[0], numbers)
+                return
         kernel = th._fused_adamw_ if is_decoupled else th._fused_adam_
         gradients = [each.grad for each in parameters]
         settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
         with th.no_grad():
-            kernel(parameters, gradients, means, variances, [], steps, beta1=beta1, beta2=beta2, **settings)  # type: ignore[arg-type]
-        return True
+            kernel(parameters, gradients, means, variances, [], steps, beta1=beta1, beta2=beta2, **settings)
 
-    def _follow(self, *tensors: Sequence[th.Tensor]) -> None:
-        """Keep the views on the parameters, both moments and the counts up to date."""
-        addresses = list(map(th.Tensor.data_ptr, chain(*tensors)))
+    def _follow_addresses(self) -> None:
+        """The arrays and counts are views, so only new storage outdates them."""
+        addresses = list(map(th.Tensor.data_ptr, chain(*self._tensors)))
         if addresses == self._addresses:
             return
-        *updated, steps = tensors
+        *updated, steps = self._tensors
         self._addresses, self._counts = addresses, [each.numpy()[None].data for each in steps]
         rows = list(zip(*updated, strict=True))
         suits = (

@@ -3,7 +3,7 @@
 Kernels are chosen by shapes and the processor's features and never by timing, so that a seeded run repeats.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import torch as th
 from torch.overrides import TorchFunctionMode
 
 from sb3_mrm.dqn.fast import loops
-from sb3_mrm.dqn.fast.small_products import TILE_ROWS, bind_product
+from sb3_mrm.dqn.fast.small_products import TILE_COLUMNS, TILE_ROWS, bind_product
 
 Kernel = Callable[[], object]
 
@@ -65,6 +65,8 @@ def _special_kernel(call: Call, with_numba: bool) -> Kernel | None:
         return None
     if operation in (_aten.mm.default, _aten.addmm.default) and not kwargs and mkl_is_slow():
         return _product(result, args[-2], args[-1], args[0] if len(args) == 3 else None, with_numba)
+    if operation is _aten.convolution.default and with_numba and mkl_is_slow():
+        return _convolution(result, *args)
     if operation is _aten.sum.dim_IntList and args[1] == [0] and _is_small_matrix(args[0]):
         return partial(np.dot, np.ones(len(args[0]), np.float32), args[0].numpy(), result.numpy().ravel())
     if operation is _aten.new_zeros.default:
@@ -107,8 +109,7 @@ class ConvolutionsAsProducts(TorchFunctionMode):
                 grids.ndim == 4 and grids[0].numel() <= _SMALL_ROW and weight[0].numel() <= _SMALL_PATCH
             )
             if is_small and not grids.requires_grad:
-                patches = grids.unfold(2, weight.shape[2], stride[0]).unfold(3, weight.shape[3], stride[1])
-                patches = patches.movedim(1, 3).contiguous().flatten(3)
+                patches = _patches(grids, weight, stride).contiguous().flatten(3)
                 return th.nn.functional.linear(patches, weight.flatten(1), bias).movedim(3, 1).contiguous()
         return function(*args, **kwargs or {})
 
@@ -125,6 +126,8 @@ def _product(
     if len(left) >= TILE_ROWS:
         if with_numba and right.numel() <= _CACHED_ENTRIES:
             return bind_product(result, left, right, bias)
+        if with_numba and len(left) >= TILE_COLUMNS and left.numel() <= _CACHED_ENTRIES and bias is not None:
+            return _transposed_product(result, left, right, bias)
         if multiplications >= _ONEDNN_FROM * th.get_num_threads() and th.backends.mkldnn.enabled:
             linear = partial(th.ops.mkldnn._linear_pointwise.default._op, left, right.T, bias, "none", [], "")
             return partial(_copy_results, linear, result)
@@ -133,15 +136,42 @@ def _product(
     return None
 
 
+def _transposed_product(result: th.Tensor, left: th.Tensor, right: th.Tensor, bias: th.Tensor) -> Kernel:
+    """A dense layer with many weights, which are then read once and not copied into panels."""
+    transposed = th.empty_like(result.T, memory_format=th.contiguous_format)
+    multiply = bind_product(transposed, right.T, left.T, None)
+
+    def kernel() -> None:
+        multiply()
+        th.add(transposed.T, bias, out=result)
+
+    return kernel
+
+
+def _convolution(result: th.Tensor, images: th.Tensor, weight: th.Tensor, bias: th.Tensor | None, *options: Any) -> Kernel | None:
+    """A convolution without padding, as a product that reads the patches where they lie."""
+    stride, padding, dilation, is_transposed, _, groups = options
+    is_plain = (padding, dilation, is_transposed, groups) == ([0, 0], [1, 1], False, 1) and len(stride) == 2
+    if not (is_plain and weight.is_contiguous() and (bias is None or bias.is_contiguous())):
+        return None
+    rows = result.movedim(1, 3)
+    if not (rows.is_contiguous() and rows[..., 0].numel() >= TILE_ROWS and len(weight) % TILE_COLUMNS == 0):
+        return None
+    return bind_product(rows, _patches(images, weight, stride), weight.flatten(1).T, bias)
+
+
+def _patches(images: th.Tensor, weight: th.Tensor, stride: Sequence[int]) -> th.Tensor:
+    """A view with the axes image, row and column of the result, and then those of one filter."""
+    return images.unfold(2, weight.shape[2], stride[0]).unfold(3, weight.shape[3], stride[1]).movedim(1, 3)
+
+
 def _copy(result: th.Tensor, source: th.Tensor) -> Kernel | None:
     """A copy into another layout, if it is of a small tensor or of stacks of four frames."""
     if source.dtype is not result.dtype or source.ndim < 3 or source.stride() == result.stride():
         return None
     if result.dtype is th.float32 and result.is_contiguous() and 0 < source[0].numel() <= 2 * _SMALL_ROW:
-        memory = loops.memory_of(source)
-        offsets = th.arange(len(memory)).as_strided(source.shape[1:], source.stride()[1:])
-        rows, offsets_of_row = result.flatten(1).numpy(), offsets.numpy().astype(np.uint32, order="C").ravel()
-        return partial(loops.gather_rows, rows, memory, source.stride(0), offsets_of_row)
+        rows, offsets = result.flatten(1).numpy(), loops.offsets_of(source, slice(1, None)).astype(np.uint32)
+        return partial(loops.gather_rows, rows, loops.memory_of(source), source.stride(0), offsets)
     is_stack = result.dtype is th.uint8 and source.ndim == 4 and source.shape[1] == 4
     if is_stack and source.is_contiguous() and result.is_contiguous(memory_format=th.channels_last):
         return partial(

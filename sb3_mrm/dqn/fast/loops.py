@@ -25,6 +25,14 @@ def memory_of(tensor: th.Tensor) -> np.ndarray:
     return tensor.detach().as_strided([span if tensor.numel() else 0], [1]).numpy()
 
 
+def offsets_of(tensor: th.Tensor, axes: slice) -> np.ndarray:
+    """Return where in :func:`memory_of` the entries along these axes lie, in row-major order."""
+    offsets = np.zeros((), np.int64)
+    for size, stride in zip(tensor.shape[axes], tensor.stride()[axes], strict=True):
+        offsets = np.add.outer(offsets, np.arange(size) * stride)
+    return offsets.ravel()
+
+
 @entry_kernel
 def adam_step(
     weights: np.ndarray,

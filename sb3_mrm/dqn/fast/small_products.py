@@ -16,7 +16,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from sb3_mrm.dqn.fast.loops import memory_of
+from sb3_mrm.dqn.fast.loops import memory_of, offsets_of
 from sb3_mrm.jit import entry_kernel, kernel, pointer_to
 
 TILE_ROWS, TILE_COLUMNS = 8, 32  # 16 of the 32 registers
@@ -26,15 +26,16 @@ _BLOCK = 8  # the side of a square that is transposed in registers
 def bind_product(
     result: th.Tensor, left: th.Tensor, right: th.Tensor, bias: th.Tensor | None
 ) -> Callable[[], None]:
-    """Return a function that sets the contiguous ``result`` to ``left @ right + bias``.
+    """Return a function that sets ``result``, whose columns lie side by side, to ``left @ right + bias``.
 
-    The operands are float32, the bias is contiguous, and ``left`` has at least ``TILE_ROWS`` rows.
+    All are float32, and the bias is contiguous. ``left`` is any view, such as a convolution's patches: its
+    first axes are the result's rows, of which there are at least ``TILE_ROWS``, and the others its columns.
     """
+    row_axes = result.ndim - 1
+    offsets = offsets_of(left, slice(row_axes)), offsets_of(left, slice(row_axes, None))
     panel = th.zeros(len(right) + 1 + TILE_ROWS, TILE_COLUMNS)
     tensors = result, left, right, th.zeros(right.shape[1]) if bias is None else bias, panel
-    return partial(
-        _multiply, *map(memory_of, tensors), (*left.shape, right.shape[1]), left.stride(), right.stride()
-    )
+    return partial(_multiply, *map(memory_of, tensors), *offsets, right.shape[1], right.stride())
 
 
 @entry_kernel
@@ -44,13 +45,13 @@ def _multiply(
     right: np.ndarray,
     bias: np.ndarray,
     panel: np.ndarray,
-    sides: tuple[int, int, int],
-    left_strides: tuple[int, int],
+    left_rows: np.ndarray,
+    left_columns: np.ndarray,
+    columns: int,
     right_strides: tuple[int, int],
 ) -> None:
-    rows, depth, columns = sides
-    down, across = left_strides
-    edge = depth * TILE_COLUMNS + TILE_COLUMNS  # after the panel and its bias, room for one tile
+    rows, depth = len(left_rows), len(left_columns)
+    edge = (depth + 1) * TILE_COLUMNS  # after the panel and its bias, room for one tile
     for column in range(0, columns, TILE_COLUMNS):
         width = min(columns - column, TILE_COLUMNS)
         _fill_panel(panel, right[column * right_strides[1] :], right_strides, depth, width)
@@ -58,11 +59,12 @@ def _multiply(
             panel[depth * TILE_COLUMNS + offset] = bias[column + offset]
         for start in range(0, rows, TILE_ROWS):
             row = min(start, rows - TILE_ROWS)  # the last tile may overlap the one before
-            corner, factors = row * columns + column, pointer_to(left, row * down)
+            corner = row * columns + column
             target, stride = pointer_to(result, corner), columns
             if width < TILE_COLUMNS:
                 target, stride = pointer_to(panel, edge), TILE_COLUMNS
-            _sum_tile(target, factors, pointer_to(panel, 0), (stride, down, across, depth))
+            factors = pointer_to(left, 0), pointer_to(left_rows, row), pointer_to(left_columns, 0)
+            _sum_tile(target, stride, factors, pointer_to(panel, 0), depth)
             if width < TILE_COLUMNS:
                 _copy(result[corner:], columns, panel[edge:], (TILE_COLUMNS, 1), TILE_ROWS, width)
 
@@ -97,27 +99,30 @@ def _copy(
 
 
 @intrinsic
-def _sum_tile(_context: Any, target: Any, left: Any, panel: Any, sizes: Any) -> Any:
+def _sum_tile(_context: Any, target: Any, stride: Any, factors: Any, panel: Any, depth: Any) -> Any:
     """Write the bias plus the product of some rows of the left matrix with the panel."""
 
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        target, left, panel, sizes = arguments
-        stride, down, across, depth = cgutils.unpack_tuple(builder, sizes)
+        target, stride, factors, panel, depth = arguments
+        left, rows, columns = cgutils.unpack_tuple(builder, factors)
+
+        def offset(table: Any, index: Any) -> list[Any]:
+            return [builder.load(builder.gep(table, [index]))]
+
+        starts = [builder.gep(left, offset(rows, depth.type(row))) for row in range(TILE_ROWS)]
         bias = _load(builder, _step(builder, panel, depth, TILE_COLUMNS), TILE_COLUMNS)
-        sums = [cgutils.alloca_once_value(builder, bias) for _ in range(TILE_ROWS)]
+        sums = [cgutils.alloca_once_value(builder, bias) for _ in starts]
         with cgutils.for_range(builder, depth) as loop:
             terms = _load(builder, _step(builder, panel, loop.index, TILE_COLUMNS), TILE_COLUMNS)
-            column = builder.gep(left, [builder.mul(loop.index, across)])
-            for row, total in enumerate(sums):
-                factor = _load(builder, _step(builder, column, down, row), 1)
-                product = builder.fmul(
-                    _pick(builder, [factor], [0] * TILE_COLUMNS), terms, flags=["contract"]
-                )
+            column = offset(columns, loop.index)
+            for start, total in zip(starts, sums, strict=True):
+                factor = _pick(builder, [_load(builder, builder.gep(start, column), 1)], [0] * TILE_COLUMNS)
+                product = builder.fmul(factor, terms, flags=["contract"])
                 builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
         for row, total in enumerate(sums):
             _store(builder, _step(builder, target, stride, row), builder.load(total))
 
-    return types.void(target, left, panel, sizes), generate
+    return types.void(target, types.intp, factors, panel, types.intp), generate
 
 
 @intrinsic

@@ -70,10 +70,11 @@ class Training(ABC):
             unclipping = th.full((), unclipping, device=model.device)  # a number would be built in
         at_once = self._batches_at_once(buffer, batch_size) if gradient_steps > 1 else 1
         for done in range(0, gradient_steps, at_once):
-            for arguments, handles in self._steps(buffer, batch_size, min(at_once, gradient_steps - done)):
+            steps = self._steps(buffer, batch_size, min(at_once, gradient_steps - done))
+            for index, (arguments, handles) in enumerate(steps):
                 self._online.set_training_mode(True)
                 loss, errors = self._updater.step(
-                    (*arguments, unclipping), model.max_grad_norm, self._fixed_loss
+                    (*arguments, unclipping), model.max_grad_norm, self._fixed_loss, is_next=index > 0
                 )
                 total_loss += loss
                 if handles is not None:

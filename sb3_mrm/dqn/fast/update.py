@@ -67,17 +67,19 @@ class Updater:
         self._graphs, self._adam = Graphs(), FusedAdam(optimizer)
         self._flattened: tuple[Gradients, list[np.ndarray]] = (), []
         self._recorded: Gradients = ()
+        self._prepared: Gradients | None = None
         # A PyTorch scheduler replaces `step`, to count the calls.
         is_adam = type(optimizer) in (th.optim.Adam, th.optim.AdamW) and len(optimizer.param_groups) == 1
         self.is_fused = is_adam and guard.is_stock(optimizer, "step")
 
     def step(
-        self, batch: tuple[Any, ...], max_norm: float, fixed_loss: Hashable = None
+        self, batch: tuple[Any, ...], max_norm: float, fixed_loss: Hashable = None, is_next: bool = False
     ) -> tuple[th.Tensor | float, th.Tensor | None]:
         """Update the parameters, except frozen and unused ones, and return the loss and the TD errors.
 
         :param fixed_loss: names the loss function's settings, if it always launches the same kernels. The
             next step may then overwrite the TD errors, and :meth:`finish` must follow the last one.
+        :param is_next: promises that none of a user's code has run since the previous step
         """
         network = self._network
         trainable = [each for each in network.parameters if each.requires_grad]
@@ -96,16 +98,24 @@ class Updater:
             loss, td_errors, gradients = self._graphs.call(recordable, batch, network.parameters, settings)
         # On a CPU this is before the weights are spoilt. A GPU is asked once, after its run of steps.
         checked = check_loss(loss.item()) if loss.is_cpu else loss
-        if len(trainable) < len(network.parameters):  # a layer may have been frozen since the last step
-            network.network.zero_grad()
+        if not (is_next and gradients is self._prepared is self._recorded):
+            self._prepared = gradients if self._hand_over(trainable, gradients) else None
+        if self._prepared is None:
+            self._optimizer.step()
+        else:
+            self._adam.step(partial(self._flat, gradients))
+        return checked, td_errors
+
+    def _hand_over(self, trainable: list[th.Tensor], gradients: Gradients) -> bool:
+        """Give the parameters their gradients, and tell whether the fused Adam is ready to step them."""
+        if len(trainable) < len(self._network.parameters):  # a layer may have been frozen since the last step
+            self._network.network.zero_grad()
         used = []
         for parameter, gradient in zip(trainable, gradients, strict=True):
             parameter.grad = None if gradient is None else gradient.contiguous()
             if gradient is not None:
                 used.append(parameter)
-        if not (self.is_fused and self._adam.step(used, partial(self._flat, gradients))):
-            self._optimizer.step()
-        return checked, td_errors
+        return self.is_fused and self._adam.prepare(used)
 
     def finish(self) -> None:
         """Leave the parameters with gradients that no later step overwrites, since a user may keep them."""
