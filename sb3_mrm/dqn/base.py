@@ -16,7 +16,8 @@ from stable_baselines3.her import HerReplayBuffer
 from torch import nn
 
 from sb3_mrm.buffers import PartitionedReplayBuffer
-from sb3_mrm.buffers.sb3.fit import check_fit, follow_model
+from sb3_mrm.buffers.sb3.fit import follow_model
+from sb3_mrm.buffers.sb3.loading import fitted
 from sb3_mrm.checks import find_function, real_number, whole_number
 from sb3_mrm.dqn import replay
 from sb3_mrm.dqn.fast.guard import FastPath
@@ -29,7 +30,8 @@ from sb3_mrm.dqn.settings import as_interval, choice, within_limits
 from sb3_mrm.dqn.symmetries import Augment, check_symmetry
 from sb3_mrm.files import reading, save_whole
 
-FORMAT_VERSION = 2  # In format 1, QMixDQN's second network is beside its policy.
+# Format 1 has QMixDQN's second network beside its policy. Up to 2, RecurrentDDQN had other defaults.
+FORMAT_VERSION = 3
 SelfDQN = TypeVar("SelfDQN", bound="BaseDQN")
 File = str | pathlib.Path | io.BufferedIOBase
 
@@ -69,7 +71,7 @@ class BaseDQN(TrainingLoop):
             with reading(path):
                 super().load_replay_buffer(path, truncate_last_traj)
             assert self.replay_buffer is not None
-            check_fit(self.replay_buffer, self, replaces=current)
+            self.replay_buffer = fitted(self.replay_buffer, self, replaces=current)
         except Exception:
             self.replay_buffer = current
             raise
@@ -203,10 +205,9 @@ class BaseDQN(TrainingLoop):
         self._n_updates += gradient_steps
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         self.logger.record("train/loss", total_loss / max(gradient_steps, 1))
-        if getattr(self.replay_buffer, "prioritized", False) and isinstance(
-            self.replay_buffer, PartitionedReplayBuffer
-        ):
-            self.logger.record("train/beta", self.replay_buffer.beta)
+        buffer = self.replay_buffer
+        if getattr(buffer, "prioritized", False) and isinstance(buffer, PartitionedReplayBuffer):
+            self.logger.record("train/beta", buffer.beta)
 
     def _log_batch(self, targets: th.Tensor, td_errors: th.Tensor) -> None:
         """Log the mean Q-value of a batch's actions, and its mean absolute TD error."""

@@ -79,6 +79,8 @@ def assert_same_runs(make, change=None):
         (DQN, 1, {"space": spaces.Discrete(5)}),
         (DQN, 1, {"loss": lambda values, targets: (values - targets).abs()}),
         (DQN, 1, {"policy_kwargs": {"optimizer_class": th.optim.SGD}}),
+        (DQN, 2, {"policy_kwargs": {"layer_norm": True, "dueling": True}, "double_q": True}),
+        (DQN, 1, {"policy_kwargs": {"net_arch": [200, 170]}, "max_grad_norm": 0.5}),
         (QMixDQN, 1, {"weight_copy": "mask"}),
         (QMixDQN, 3, {}),
         (QMixDQN, 3, {"exploration": "epsilon_greedy", **PRIORITIZED}),

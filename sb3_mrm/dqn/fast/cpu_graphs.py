@@ -62,7 +62,7 @@ def _is_view(call: Call) -> bool:
 
 
 def _in_place(calls: list[Call], kept: set[int]) -> list[Call]:
-    """Let each elementwise operation overwrite its first argument if that is spent. Less memory is quicker."""
+    """Let each elementwise operation overwrite its first argument if that is spent, to spare the cache."""
     for index in range(len(calls)):
         operation, args, kwargs, result = calls[index]
         if th.Tag.pointwise not in operation.tags or operation._schema.is_mutable:

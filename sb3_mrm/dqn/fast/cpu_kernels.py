@@ -67,7 +67,7 @@ def _special_kernel(call: Call, with_numba: bool) -> Kernel | None:
         return _product(result, args[-2], args[-1], args[0] if len(args) == 3 else None, with_numba)
     if operation is _aten.convolution.default and with_numba and mkl_is_slow():
         return _convolution(result, *args)
-    if operation is _aten.sum.dim_IntList and args[1] == [0] and _is_small_matrix(args[0]):
+    if operation is _aten.sum.dim_IntList and with_numba and args[1] == [0] and _is_small_matrix(args[0]):
         return partial(np.dot, np.ones(len(args[0]), np.float32), args[0].numpy(), result.numpy().ravel())
     if operation is _aten.new_zeros.default:
         return partial(result.numpy().fill, 0)
@@ -78,7 +78,7 @@ def _special_kernel(call: Call, with_numba: bool) -> Kernel | None:
 
 
 def _scaled_pixels(first: Call, second: Call) -> Kernel | None:
-    """Bytes turned into float32 and then divided by a number in place, as SB3 prepares images, in one pass."""
+    """Bytes turned into float32 and divided by a number in place, as SB3 prepares images, in one pass."""
     if (first.operation, second.operation) != (_aten._to_copy.default, _aten.div.Tensor):
         return None
     pixels, (floats, divisor), result = first.args[0], second.args, second.result
@@ -148,7 +148,9 @@ def _transposed_product(result: th.Tensor, left: th.Tensor, right: th.Tensor, bi
     return kernel
 
 
-def _convolution(result: th.Tensor, images: th.Tensor, weight: th.Tensor, bias: th.Tensor | None, *options: Any) -> Kernel | None:
+def _convolution(
+    result: th.Tensor, images: th.Tensor, weight: th.Tensor, bias: th.Tensor | None, *options: Any
+) -> Kernel | None:
     """A convolution without padding, as a product that reads the patches where they lie."""
     stride, padding, dilation, is_transposed, _, groups = options
     is_plain = (padding, dilation, is_transposed, groups) == ([0, 0], [1, 1], False, 1) and len(stride) == 2

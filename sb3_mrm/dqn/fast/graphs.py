@@ -82,7 +82,10 @@ def _record(
     if device.type == "cuda":
         replay, outputs = cuda_graphs.record(lambda: function(*inputs), device)
     else:
-        replay, outputs = cpu_graphs.record(lambda: function(*inputs), weights)
+        try:
+            replay, outputs = cpu_graphs.record(lambda: function(*inputs), weights)
+        except (AttributeError, RuntimeError):  # a private name has gone, or a `view` needs another layout
+            replay, outputs = None, None
     return _Recording(replay, outputs, _flatten(inputs)[0], [each.detach() for each in weights])
 
 

@@ -91,9 +91,7 @@ class Training(ABC):
         )
         if not (is_fixed and self._may_draw_ahead) or self._target.network.training:
             return 1
-        length = getattr(buffer, "sequence_length", None)
-        steps = buffer.burn_in + length + buffer.n_steps if length else 1  # type: ignore[attr-defined]
-        rows = _MAX_OBSERVATION_ENTRIES // (spaces.flatdim(buffer.observation_space) * steps)
+        rows = _MAX_OBSERVATION_ENTRIES // spaces.flatdim(buffer.observation_space)
         return max(min(_MAX_ROWS, rows) // batch_size, 1)
 
     @abstractmethod
@@ -116,7 +114,7 @@ class TransitionTraining(Training):
         else:
             batches = [model._augmented(draw(buffer, batch_size, env, model.gamma)) for _ in range(count)]
         rows = (
-            Minibatch(*(join(list(field)) for field in zip(*batches, strict=True)))
+            Minibatch(*(_join(list(field)) for field in zip(*batches, strict=True)))
             if batches[1:]
             else batches[0]
         )
@@ -158,15 +156,15 @@ class TransitionTraining(Training):
         return arguments[2], errors
 
 
-def join(parts: list[Any], axis: int = 0) -> Any:
+def _join(parts: list[Any]) -> Any:
     """Concatenate tensors or dicts of them. Anything else is the same in all parts."""
     if isinstance(parts[0], dict):
-        return {key: join([part[key] for part in parts], axis) for key in parts[0]}
-    return th.cat(parts, axis) if len(parts) > 1 and isinstance(parts[0], th.Tensor) else parts[0]
+        return {key: _join([part[key] for part in parts]) for key in parts[0]}
+    return th.cat(parts) if isinstance(parts[0], th.Tensor) else parts[0]
 
 
 def _split(fields: Iterable[Any], count: int) -> Iterator[tuple[Any, ...]]:
-    """Undo :func:`join` for each field, and yield the fields of one part after another."""
+    """Undo :func:`_join` for each field, and yield the fields of one part after another."""
 
     def parts_of(field: Any) -> Iterable[Any]:
         if isinstance(field, dict):

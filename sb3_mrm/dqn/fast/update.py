@@ -91,8 +91,7 @@ class Updater:
             loss, td_errors, gradients = self._graphs.call(recordable, batch, network.parameters, fixed_loss)
             self._recorded = gradients
             if max_norm < math.inf:
-                squared_norm = sum([float(each.dot(each)) for each in self._flat(gradients)])
-                gradients = _clipped(gradients, squared_norm, max_norm)
+                gradients = _clipped(gradients, self._squared_norm(gradients), max_norm)
         else:
             recordable, settings = partial(self._gradients_for_cuda, max_norm), (fixed_loss, max_norm)
             loss, td_errors, gradients = self._graphs.call(recordable, batch, network.parameters, settings)
@@ -142,6 +141,11 @@ class Updater:
         # A Q-value that the user still holds ties the parameters to a stream that is not being recorded.
         with self._network.fresh_parameters() as parameters:
             return self._gradients(batch, [each for each in parameters if each.requires_grad], max_norm)
+
+    def _squared_norm(self, gradients: Gradients) -> float:
+        if th.get_num_threads() == 1:  # otherwise NumPy's threads could get in the way of PyTorch's
+            return sum([float(each.dot(each)) for each in self._flat(gradients)])
+        return sum(float(each.ravel().dot(each.ravel())) for each in gradients if each is not None)
 
     def _flat(self, gradients: Gradients) -> list[np.ndarray]:
         if gradients is not self._flattened[0]:  # a recording returns the same ones every time

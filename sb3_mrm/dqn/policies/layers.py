@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import torch as th
+from stable_baselines3.common.torch_layers import create_mlp
 from torch import nn
 
 
@@ -28,3 +29,23 @@ def with_layer_norm(layers: Iterable[nn.Module]) -> nn.Sequential:
         elif isinstance(layer, nn.Conv2d):
             result.append(nn.GroupNorm(1, layer.out_channels))  # one gain and one bias for each channel
     return result
+
+
+def hidden_layers(widths: list[int], activation_fn: type[nn.Module], layer_norm: bool) -> nn.Sequential:
+    """Dense layers from the first width through the others, each with its activation."""
+    layers = create_mlp(widths[0], 0, widths[1:], activation_fn)
+    return with_layer_norm(layers) if layer_norm else nn.Sequential(*layers)
+
+
+def q_layers(
+    widths: list[int], n_actions: int, activation_fn: type[nn.Module], layer_norm: bool, dueling: bool
+) -> nn.Sequential:
+    """Hidden layers and then the Q-values. Each dueling stream has the last hidden layer to itself."""
+
+    def stream(widths: list[int], n_outputs: int) -> nn.Sequential:
+        return hidden_layers(widths, activation_fn, layer_norm).append(nn.Linear(widths[-1], n_outputs))
+
+    if not dueling:
+        return stream(widths, n_actions)
+    shared = hidden_layers(widths[:-1] or widths, activation_fn, layer_norm)
+    return shared.append(Dueling(stream(widths[-2:], 1), stream(widths[-2:], n_actions)))
