@@ -1,4 +1,4 @@
-"""``learn()`` of every algorithm beside its SB3 counterpart, over observations, envs and buffers.
+"""``learn()`` of ``DQN`` and ``QMixDQN`` beside SB3's DQN, over observations, envs and buffers.
 
 Run with ``python -m benchmarks.algorithms [TABLE ...]``. The env costs almost nothing, so that it hides
 no overhead. Figures are env steps per CPU second.
@@ -12,7 +12,6 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import stable_baselines3 as sb3
-from sb3_contrib import RecurrentPPO
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 import sb3_mrm
@@ -23,7 +22,6 @@ ROUNDS, SECONDS_PER_ROUND = 15, 0.1
 POLICIES = {"8 floats": "Mlp", "Dict": "MultiInput", "84x84x4": "Cnn"}
 BUFFERS = {"the default": sb3_mrm.PartitionedReplayBuffer, "priorities": sb3_mrm.PrioritizedReplayBuffer}
 GRID = [(name, n_envs) for name in POLICIES for n_envs in (1, 8, 64)]
-ROLLOUT = 256  # Env steps between the recurrent algorithms' rounds of training.
 
 
 class Loop(gym.Env):
@@ -109,23 +107,5 @@ def rules() -> None:
     print_table(header, rows())
 
 
-def sequences() -> None:
-    """Both have 32 recurrent units, and take one gradient step on 256 steps for every 256 env steps."""
-
-    def row(name: str, n_envs: int) -> list[object]:
-        shared = {"seed": 0, "device": "cpu"}
-        lstm = {"lstm_hidden_size": 32, "shared_lstm": True, "enable_critic_lstm": False}
-        theirs = {"n_steps": ROLLOUT // n_envs, "batch_size": ROLLOUT, "n_epochs": 1, "policy_kwargs": lstm}
-        ours = {"train_freq": ROLLOUT // n_envs, "gradient_steps": 1, "buffer_size": 20_000}
-        models = [RecurrentPPO(f"{POLICIES[name]}LstmPolicy", envs(name, n_envs), **theirs, **shared)]
-        for cls in (None, *BUFFERS.values()):
-            policy, env = f"{POLICIES[name]}GruPolicy", envs(name, n_envs)
-            models.append(sb3_mrm.RecurrentDDQN(policy, env, replay_buffer_class=cls, **ours, **shared))
-        return [name, n_envs, *speeds(models, ROLLOUT)]
-
-    header = ["Observation", "Envs", "RecurrentPPO", "`RecurrentDDQN`", *(f"with {name}" for name in BUFFERS)]
-    print_table(header, (row(*case) for case in GRID))
-
-
 if __name__ == "__main__":
-    run_tables(shapes, rules, sequences)
+    run_tables(shapes, rules)

@@ -10,7 +10,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 from typing import Any
 from unittest import mock
 
@@ -94,23 +93,6 @@ def measure(algorithm: Callable[..., Any], kwargs: dict[str, Any], steps: int, s
     return {"rate": steps / seconds, "updates": (model._n_updates - updates_before) / steps, "warm": warm_up}
 
 
-def matrix_product_rate() -> float:
-    """Return the env steps per second that the Zoo settings' matrix products alone would allow."""
-    import torch as th
-
-    rows, widths = ZOO["batch_size"], [4, 256, 256, 2]
-    products = []
-    for layer, (n_in, n_out) in enumerate(pairwise(widths)):
-        inputs, weight, gradient = th.randn(rows, n_in), th.randn(n_out, n_in), th.randn(rows, n_out)
-        products += [(inputs, weight.T), (inputs, weight.T), (gradient.T, inputs)]  # online, target, backward
-        products += [(gradient, weight)] if layer > 0 else []
-    start = time.perf_counter()
-    for _ in range(500):
-        for left, right in products:
-            th.mm(left, right)
-    return 500 / (time.perf_counter() - start) * ZOO["train_freq"] / ZOO["gradient_steps"]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
@@ -139,12 +121,8 @@ def main() -> None:
                     f"| {updates:.1f} | {rate[name] / rate['SB3']:.2f} | {rate[name] / rate['SBX']:.2f} |",
                     flush=True,
                 )
-    floor = statistics.median(matrix_product_rate() for _ in range(repeats))
-    print(
-        f"\nAt the Zoo's settings the matrix products alone allow {floor:,.0f} steps/s. DQN reaches "
-        f"{rate['DQN'] / floor:.0%} of that, and {rate['DQN, compiled'] / floor:.0%} compiled. Compiling "
-        f"with an empty cache took {runs['DQN, compiled'][0]['warm'] - runs['DQN'][0]['warm']:.0f} s."
-    )
+    seconds = runs["DQN, compiled"][0]["warm"] - runs["DQN"][0]["warm"]
+    print(f"\nCompiling with an empty cache took {seconds:.0f} s.")
 
 
 if __name__ == "__main__":

@@ -82,9 +82,7 @@ def _scaled_pixels(first: Call, second: Call) -> Kernel | None:
     if (first.operation, second.operation) != (_aten._to_copy.default, _aten.div.Tensor):
         return None
     pixels, (floats, divisor), result = first.args[0], second.args, second.result
-    is_in_place = (
-        floats.is_set_to(first.result) and result.is_set_to(floats) if th.is_tensor(floats) else False
-    )
+    is_in_place = th.is_tensor(floats) and floats.is_set_to(first.result) and result.is_set_to(floats)
     has_types = (pixels.dtype, result.dtype) == (th.uint8, th.float32) and isinstance(divisor, float)
     if is_in_place and has_types and _lie_alike(result, pixels):
         return partial(loops.divide_bytes, loops.memory_of(result), loops.memory_of(pixels), divisor)
@@ -123,6 +121,7 @@ def _product(
     if not (is_dense and is_per_column and result.is_contiguous()):
         return None
     multiplications = len(left) * right.numel()
+    with_numba = with_numba and len(right) * TILE_COLUMNS <= _CACHED_ENTRIES  # a panel must fit too
     if len(left) >= TILE_ROWS:
         if with_numba and right.numel() <= _CACHED_ENTRIES:
             return bind_product(result, left, right, bias)
