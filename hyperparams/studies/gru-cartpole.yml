@@ -32,6 +32,7 @@ arms:
     batch_size: 16
     sequence_length: 8
     burn_in: 2
+    q_lambda: 0
     scale_rewards: false
     policy_kwargs: &paper
       encoder_arch: [8]
@@ -41,6 +42,9 @@ arms:
       differences: false
       scale_inputs: false
       skip_connection: false
+      layer_norm: false
+      dueling: false
+      longest_memory: null
       optimizer_kwargs: {weight_decay: 0}
   dense-no-velocity: {<<: *dense, env: sb3_mrm/CartPoleNoVel-v1}
   gru-no-velocity:

@@ -1,11 +1,11 @@
 """A Q-network with a GRU, which acts and trains through the same ``forward``."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.policies import BaseModel
 from stable_baselines3.common.torch_layers import (
     BaseFeaturesExtractor,
     FlattenExtractor,
@@ -17,9 +17,12 @@ from torch import nn
 
 from sb3_mrm.dqn.observations import count_rows, map_observations
 from sb3_mrm.dqn.packing import Packing
+from sb3_mrm.dqn.policies.layers import Dueling, with_layer_norm
+from sb3_mrm.dqn.policies.precision import MixedPrecision
 
 UnrollGru = Callable[[nn.GRU, th.Tensor, th.Tensor, Packing], tuple[th.Tensor, th.Tensor]]
 _FRAMES_AT_ONCE = 64  # more fall out of the processor's cache, and take up to twice as long each
+_QUICKEST_UPDATE_BIAS = -2.0  # such a unit keeps about an eighth of its state at each step
 
 
 class Unrolled(NamedTuple):
@@ -71,7 +74,7 @@ class RunningScaler(nn.Module):
         self.running_mean.lerp_(mean, share)
 
 
-class GruQNetwork(BaseModel):
+class GruQNetwork(MixedPrecision):
     """Features, optional differences and scaling, dense layers, a GRU, and dense layers to the Q-values.
 
     A state is one row per sequence: the GRU's hidden state, the previous action as a one-hot vector and,
@@ -98,6 +101,10 @@ class GruQNetwork(BaseModel):
         differences: bool,
         scale_inputs: bool,
         skip_connection: bool,
+        layer_norm: bool,
+        dueling: bool,
+        longest_memory: int | None,
+        bfloat16: bool,
     ) -> None:
         super().__init__(
             observation_space,
@@ -107,17 +114,26 @@ class GruQNetwork(BaseModel):
         )
         self.n_actions = int(action_space.n)
         self.previous_action, self.differences = previous_action, differences
-        self.skip_connection = skip_connection
+        self.skip_connection, self.bfloat16 = skip_connection, bfloat16
         self.state_sizes = [n_gru_layers * gru_hidden_size, self.n_actions, features_dim * differences]
+
+        def dense(n_inputs: int, widths: list[int]) -> nn.Sequential:
+            layers = create_mlp(n_inputs, 0, widths, activation_fn)
+            return with_layer_norm(layers) if layer_norm else nn.Sequential(*layers)
 
         n_inputs = features_dim * (1 + differences)
         self.scaler = RunningScaler(n_inputs) if scale_inputs else None
         n_inputs += self.n_actions * previous_action
-        self.encoder = nn.Sequential(*create_mlp(n_inputs, 0, encoder_arch, activation_fn))
+        self.encoder = dense(n_inputs, encoder_arch)
         n_encoded = [n_inputs, *encoder_arch][-1]
         self.gru = nn.GRU(n_encoded, gru_hidden_size, n_gru_layers)
+        if longest_memory is not None:
+            _spread_time_scales(self.gru, longest_memory)
         n_outputs = gru_hidden_size + n_encoded * skip_connection
-        self.head = nn.Sequential(*create_mlp(n_outputs, self.n_actions, net_arch, activation_fn))
+        self.head = dense(n_outputs, net_arch)
+        n_hidden = [n_outputs, *net_arch][-1]
+        per_action = nn.Linear(n_hidden, self.n_actions)
+        self.head.append(Dueling(nn.Linear(n_hidden, 1), per_action) if dueling else per_action)
 
     def forward(
         self,
@@ -173,9 +189,24 @@ class GruQNetwork(BaseModel):
 
     def _extract(self, rows: Any) -> th.Tensor:
         extractor = self.features_extractor
-        if type(extractor) is NatureCNN and rows.is_cpu and len(rows) > _FRAMES_AT_ONCE:
-            return th.cat([self.extract_features(part, extractor) for part in rows.split(_FRAMES_AT_ONCE)])
-        return self.extract_features(rows, extractor)
+        if type(extractor) is not NatureCNN or not rows.is_cpu:
+            return self.extract_features(rows, extractor)
+        # A CPU convolves far faster with the channels last in memory.
+        parts = (part.contiguous(memory_format=th.channels_last) for part in rows.split(_FRAMES_AT_ONCE))
+        return th.cat([self.extract_features(part, extractor) for part in parts])
 
     def _one_hot(self, actions: th.Tensor) -> th.Tensor:
         return nn.functional.one_hot(actions, self.n_actions).float()
+
+
+@th.no_grad()
+def _spread_time_scales(gru: nn.GRU, longest_memory: int) -> None:
+    """Let the units start out remembering for anything from one step to ``longest_memory``.
+
+    With a bias ``b`` in its update gate, a unit forgets over about ``1 + exp(b)`` steps. PyTorch's biases are
+    near 0, which halves both the state and its gradient at each step.
+    """
+    size = gru.hidden_size
+    for _, _, input_bias, hidden_bias in gru.all_weights:
+        input_bias[size : 2 * size] = 0
+        hidden_bias[size : 2 * size] = th.linspace(_QUICKEST_UPDATE_BIAS, math.log(longest_memory - 1), size)

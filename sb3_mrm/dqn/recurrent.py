@@ -1,4 +1,4 @@
-"""Double DQN with a GRU, trained on stored sequences as in R2D2."""
+"""Double DQN with a GRU, trained on stored sequences as in R2D2, with Q(lambda) targets."""
 
 from functools import partial
 from types import SimpleNamespace
@@ -15,7 +15,7 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_mrm.buffers import PartitionedReplayBuffer, SequenceBatch
-from sb3_mrm.checks import whole_number
+from sb3_mrm.checks import real_number, whole_number
 from sb3_mrm.dqn import fast, replay
 from sb3_mrm.dqn.dqn import DQN
 from sb3_mrm.dqn.gru_network import GruQNetwork, Unrolled, UnrollGru, unroll
@@ -30,9 +30,12 @@ from sb3_mrm.dqn.losses import (
     td_targets,
 )
 from sb3_mrm.dqn.observations import Observation, map_observations
+from sb3_mrm.dqn.returns import lambda_returns
 from sb3_mrm.dqn.settings import Interval, choice
 
 _STEPS_PER_SCALER_UPDATE = 32
+_DEFAULT_Q_LAMBDA = 0.8
+_LAST_FORMAT_WITH_FORMER_DEFAULTS = 2
 
 
 class RecurrentDDQN(DQN):
@@ -44,6 +47,8 @@ class RecurrentDDQN(DQN):
     :param policy: ``"MlpGruPolicy"``, ``"CnnGruPolicy"`` or ``"MultiInputGruPolicy"``
     :param sequence_length: steps of each sequence that enter the loss
     :param burn_in: steps before those, at most as many, that only refresh the stored state
+    :param q_lambda: how far each target follows the later steps of its sequence, as in Peng's Q(lambda);
+        by default 0.8, or 0 if ``n_steps`` is above 1
     :param scale_rewards: divide rewards by the spread of the returns seen, so that Q-values stay small
     """
 
@@ -61,26 +66,28 @@ class RecurrentDDQN(DQN):
         self,
         policy: str | type[MlpGruPolicy],
         env: GymEnv | str,
-        learning_rate: float | Schedule = 4e-3,
+        learning_rate: float | Schedule = 2e-3,
         buffer_size: int = 100_000,
         learning_starts: int = 256,
-        batch_size: int = 64,
+        batch_size: int = 8,
         *,
-        sequence_length: int = 4,
-        burn_in: int = 2,
+        sequence_length: int = 64,
+        burn_in: int = 0,
+        q_lambda: float | None = None,
         scale_rewards: bool = True,
         gamma: float = 0.99,
-        n_steps: int = 8,
-        train_freq: Interval = 16,
-        gradient_steps: int = 3,
+        n_steps: int = 1,
+        train_freq: Interval = 8,
+        gradient_steps: int = 1,
         target_update_interval: Interval = 32,
-        exploration_final_eps: float = 0.15,
+        exploration_final_eps: float = 0.05,
         double_q: bool = True,
         loss: Loss | str = "mse",
         **kwargs: Any,
     ) -> None:
         self.sequence_length = sequence_length
         self.burn_in = burn_in
+        self.q_lambda = q_lambda
         self.scale_rewards = scale_rewards
         self._return_moments = RunningMeanStd()
         self._largest_reward = 0.0
@@ -126,7 +133,7 @@ class RecurrentDDQN(DQN):
             th.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm)
             self.policy.optimizer.step()
 
-            if buffer.prioritized:
+            if buffer.wants_td_errors:
                 buffer.update_priorities(batch.handles, priorities)
         self.policy.set_training_mode(False)
         self._log_training(gradient_steps, total_loss)
@@ -134,19 +141,26 @@ class RecurrentDDQN(DQN):
     def _loss(
         self,
         batch: SequenceBatch,
-        target_q: th.Tensor,
+        target_q: th.Tensor | None,
         reward_scale: th.Tensor | float,
         unclipping: th.Tensor | float | None,
         unroll_gru: UnrollGru = unroll,
     ) -> tuple[th.Tensor, th.Tensor]:
-        """Return the loss, and a priority for each sequence."""
+        """Return the loss, and a priority for each sequence.
+
+        :param target_q: the target network's Q-values, or None if they are the online network's
+        """
         length = len(batch.mask)
         q_values = self._unroll(self.q_net, batch, unroll_gru, learning=True)
         actions = batch.actions[self.burn_in : self.burn_in + length].long()
         values = q_values[:length].gather(-1, actions).squeeze(-1)
+        target_q = q_values.detach() if target_q is None else target_q
         next_values = greedy_values(target_q, q_values.detach() if self.double_q else None).squeeze(-1)
         next_values = next_values.gather(0, batch.next_steps)
         targets = td_targets(batch.rewards / reward_scale, batch.dones, batch.discounts, next_values)
+        if self.q_lambda:
+            decays = self.q_lambda * batch.discounts * batch.mask.roll(-self.n_steps, 0)
+            targets = lambda_returns(targets, next_values, decays, self.n_steps)
         # The mean is over real steps, however much padding the batch has.
         weights = batch.mask * batch.weights.T / batch.mask.float().mean()
         loss = td_loss(find_loss(self.loss), values, targets, weights, unclipping)
@@ -242,7 +256,13 @@ class RecurrentDDQN(DQN):
             self._returns[dones.astype(bool)] = 0
 
     def _check_settings(self) -> None:
+        has_former_defaults = self.format_version <= _LAST_FORMAT_WITH_FORMER_DEFAULTS
         super()._check_settings()
+        if has_former_defaults:
+            self.policy_kwargs = {**self.policy_kwargs, "former_defaults": True}
+        if self.q_lambda is None:
+            self.q_lambda = 0.0 if has_former_defaults or self.n_steps > 1 else _DEFAULT_Q_LAMBDA
+        self.q_lambda = real_number("q_lambda", self.q_lambda, 0, 1)
         self.scale_rewards = choice("scale_rewards", self.scale_rewards, (False, True))
         self.sequence_length = whole_number("sequence_length", self.sequence_length, 1)
         self.burn_in = whole_number(

@@ -20,6 +20,7 @@ PAPER = {
     "gru_hidden_size": 4,
     "net_arch": [128, 128, 128],
     **dict.fromkeys(["previous_action", "differences", "scale_inputs", "skip_connection"], False),
+    **{"layer_norm": False, "dueling": False, "longest_memory": None},
 }
 
 
@@ -59,7 +60,9 @@ def step_by_step(network, observations, actions):
     "kwargs",
     [
         {},
-        {"burn_in": 0, "n_steps": 1, "double_q": False},
+        {"burn_in": 0, "n_steps": 1, "double_q": False, "q_lambda": 0},
+        {"burn_in": 0, "n_steps": 1, "sequence_length": 20},
+        {"sequence_length": 7, "q_lambda": 0.5},
         {"burn_in": 1, "sequence_length": 1, "n_steps": 3},
         {"policy_kwargs": {"n_gru_layers": 2, "encoder_arch": []}},
         {"policy_kwargs": PAPER},
@@ -70,6 +73,7 @@ def test_training_agrees_with_acting_and_with_a_loop_over_whole_episodes(kwargs,
     watch = Watch(lambda callback: int(callback.locals["actions"][0]))
     model.learn(22, watch)
     errors = {}
+    length, n = model.sequence_length, model.n_steps
     for episode in range(2):  # a termination, then a time-out
         observations = np.array([[episode, step] for step in range(12)], np.float32)
         actions = watch.seen[11 * episode :][:11]
@@ -77,12 +81,14 @@ def test_training_agrees_with_acting_and_with_a_loop_over_whole_episodes(kwargs,
         # Stored states come from the online network, so only equal networks can be compared exactly.
         with th.no_grad():
             target = step_by_step(model.q_net_target, observations, actions)
-        for step in range(11):
-            end = min(step + model.n_steps, 11)
-            future = 0 if (episode, end) == (0, 11) else 0.9 ** (end - step) * target[end].max()
-            errors[episode, step] = (
-                sum(0.9**k for k in range(end - step)) + future - online[step, actions[step]]
-            )
+        returns = {}
+        for step in reversed(range(11)):
+            end = min(step + n, 11)
+            future = 0 if (episode, end) == (0, 11) else target[end].max()
+            if end < 11 and end // length == step // length:  # the trace stays inside the sequence
+                future = (1 - model.q_lambda) * future + model.q_lambda * returns[end]
+            returns[step] = sum(0.9**k for k in range(end - step)) + 0.9 ** (end - step) * future
+            errors[episode, step] = returns[step] - online[step, actions[step]]
 
     batch = model.replay_buffer.draw_sequences(64)
     starts = batch.observations[model.burn_in].int().tolist()
@@ -98,7 +104,7 @@ def test_training_agrees_with_acting_and_with_a_loop_over_whole_episodes(kwargs,
 
 @pytest.mark.parametrize(("double_q", "next_value"), [(True, 2), (False, 7)])
 def test_the_online_network_chooses_the_action_to_bootstrap_from(double_q, next_value):
-    model = frozen(Counter(100), 20, loss="mse", double_q=double_q)
+    model = frozen(Counter(100), 20, loss="mse", double_q=double_q, policy_kwargs={"dueling": False})
     for network, values in [(model.q_net, [0, 1e-4, 0]), (model.q_net_target, [7, 2, 5])]:
         network.head[-1].weight.data[:] = 0
         network.head[-1].bias.data[:] = th.tensor(values)

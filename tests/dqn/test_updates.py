@@ -275,7 +275,8 @@ def test_a_buffers_unclipping_reaches_the_loss(algorithm):
     losses = []
     for exponent in (0.0, 1.0):
         buffer_class = type("Unclipping", (PrioritizedReplayBuffer,), {"unclipping": exponent})
-        model = build(algorithm, Counter(), replay_buffer_class=buffer_class, loss="huber", gradient_steps=0)
+        settings = {"loss": "huber", "gradient_steps": 0, "n_steps": 8, "policy_kwargs": {"dueling": False}}
+        model = build(algorithm, Counter(), replay_buffer_class=buffer_class, **settings)
         for parameter in model.learn(32).q_net.parameters():
             parameter.data.zero_()
         list(model.q_net.parameters())[-1].data[:] = -1000
