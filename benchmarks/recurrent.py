@@ -1,7 +1,6 @@
-"""Steps and seconds until velocity-masked CartPole is solved: RecurrentDDQN against RecurrentPPO.
+"""RecurrentDDQN against sb3-contrib's RecurrentPPO: speed, and the steps until masked CartPole is solved.
 
-Run with ``python -m benchmarks.recurrent`` on an idle machine. Each algorithm has the settings of its
-Zoo YAML. Both are evaluated on 10 greedy episodes every 2,000 steps, and the seconds leave that out.
+Run with ``python -m benchmarks.recurrent [--tables speed padding cartpole]`` on an idle machine.
 """
 
 import argparse
@@ -9,6 +8,7 @@ import math
 import os
 import statistics
 import time
+from functools import partial
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -20,17 +20,78 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
+from benchmarks.algorithms import BUFFERS, GRID, POLICIES, Loop, speeds
+from benchmarks.contenders import SPACES
+from benchmarks.timing import microseconds, print_table
 from sb3_mrm import RecurrentDDQN
 
 ENV_ID, THRESHOLD, EVALUATE_EVERY, EPISODES = "sb3_mrm/CartPoleNoVel-v1", 475, 2000, 10
+ROLLOUT, SEQUENCE = 256, 64  # Env steps between gradient steps, and the default sequence_length.
+NO_SETTINGS = {"policy": "MlpGruPolicy", "n_timesteps": 24_000}
 # name: (class, package, file, block, changes to policy_kwargs)
-ARMS: dict[str, tuple[Any, str, str, str, dict[str, Any]]] = {
+ARMS: dict[str, tuple[Any, str, str, str | None, dict[str, Any]]] = {
     "RecurrentPPO": (RecurrentPPO, "rl_zoo3", "ppo_lstm.yml", "CartPoleNoVel-v1", {}),
     "RecurrentDDQN": (RecurrentDDQN, "sb3_mrm", "recurrent_ddqn.yml", ENV_ID, {}),
+    "defaults": (RecurrentDDQN, "sb3_mrm", "recurrent_ddqn.yml", None, {}),
     "no-differences": (RecurrentDDQN, "sb3_mrm", "recurrent_ddqn.yml", ENV_ID, {"differences": False}),
 }
+
+
+class Episodes(Loop):
+    """Its episodes all have the same length, so that the steps in a batch are known."""
+
+    def __init__(self, name: str, length: int) -> None:
+        SPACES[name].seed(0)
+        super().__init__(SPACES[name], 0)
+        self._length = length
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        self._step = step = (self._step + 1) % self._length
+        return self._observations[step % 16], step / self._length, step == 0, False, {}
+
+
+def speed() -> None:
+    """Both have 64 recurrent units, and take one gradient step on 256 real steps for every 256 env steps."""
+    columns: dict[str, dict[str, Any]] = {
+        "`RecurrentDDQN`": {},
+        "with a lagging target": {"target_update_interval": 10**6},
+        **{f"with {name}": {"replay_buffer_class": cls} for name, cls in BUFFERS.items()},
+    }
+
+    def row(name: str, n_envs: int) -> list[object]:
+        def envs() -> DummyVecEnv:
+            return DummyVecEnv([partial(Episodes, name, 3 * SEQUENCE)] * n_envs)
+
+        shared = {"seed": 0, "device": "cpu"}
+        lstm = {"lstm_hidden_size": 64, "shared_lstm": True, "enable_critic_lstm": False}
+        theirs = {"n_steps": ROLLOUT // n_envs, "batch_size": ROLLOUT, "n_epochs": 1, "policy_kwargs": lstm}
+        ours = {"train_freq": ROLLOUT // n_envs, "batch_size": ROLLOUT // SEQUENCE, "buffer_size": 20_000}
+        ours |= {"learning_starts": SEQUENCE * n_envs, "target_update_interval": ROLLOUT}
+        models = [RecurrentPPO(f"{POLICIES[name]}LstmPolicy", envs(), **theirs, **shared)]
+        for changes in columns.values():
+            model = RecurrentDDQN(f"{POLICIES[name]}GruPolicy", envs(), **ours | changes, **shared)
+            models.append(model.learn(SEQUENCE * n_envs))  # until whole sequences are stored
+            assert model.replay_buffer.draw_sequences(model.batch_size).mask.sum() == ROLLOUT
+        return [name, n_envs, *speeds(models, ROLLOUT)]
+
+    print_table(["Observation", "Envs", "RecurrentPPO", *columns], (row(*case) for case in GRID))
+
+
+def padding() -> None:
+    """Microseconds to draw a batch of episodes of 51 steps and take a gradient step on it."""
+
+    def row(name: str) -> list[object]:
+        calls = {}
+        for length in (51, 200):
+            settings = {"sequence_length": length, "gradient_steps": 0, "buffer_size": 1000, "device": "cpu"}
+            model = RecurrentDDQN(f"{POLICIES[name]}GruPolicy", Episodes(name, 51), **settings).learn(210)
+            calls[str(length)] = partial(model.train, 1, 4)
+        exact, padded = microseconds(calls).values()
+        return [name, exact, padded, f"{padded / exact:.2f}x"]
+
+    print_table(["Observation", "`sequence_length=51`", "`sequence_length=200`", "Ratio"], map(row, POLICIES))
 
 
 class Result(NamedTuple):
@@ -71,11 +132,12 @@ class UntilSolved(BaseCallback):
 def build(arm: str, seed: int) -> tuple[BaseAlgorithm, int]:
     """Return a model with the arm's Zoo settings, and its budget."""
     algorithm, package, file, block, changes = ARMS[arm]
-    settings = yaml.safe_load((files(package) / "hyperparams" / file).read_text())[block]
+    blocks = yaml.safe_load((files(package) / "hyperparams" / file).read_text())
+    settings = dict(NO_SETTINGS if block is None else blocks[block])
     for name, value in settings.items():
         if isinstance(value, str) and value.startswith("lin_"):
             settings[name] = SimpleLinearSchedule(value.removeprefix("lin_"))
-    settings["policy_kwargs"] = eval(settings.get("policy_kwargs", "{}"), {"nn": th.nn}) | changes
+    settings["policy_kwargs"] = eval(str(settings.get("policy_kwargs", {})), {"nn": th.nn}) | changes
     env: Any = make_vec_env(ENV_ID, settings.pop("n_envs", 1), seed=seed)
     if settings.pop("normalize", False):
         env = VecNormalize(env, gamma=settings["gamma"])
@@ -92,21 +154,16 @@ def run(arm: str, seed: int) -> Result:
     return Result(callback.steps, callback.seconds, final_return)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS)[:2])
-    parser.add_argument("--seeds", nargs="+", type=int, default=list(range(5)))
-    args = parser.parse_args()
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    th.set_num_threads(1)
-    for arm in args.arms:  # loads or compiles kernels
+def cartpole(arms: list[str], seeds: list[int]) -> None:
+    """Each arm is evaluated on 10 greedy episodes every 2,000 steps, and the seconds leave that out."""
+    for arm in arms:  # loads or compiles kernels
         build(arm, 0)[0].learn(512)
 
-    results: dict[str, list[Result]] = {arm: [] for arm in args.arms}
-    for seed in args.seeds:
-        for arm in args.arms:
+    results: dict[str, list[Result]] = {arm: [] for arm in arms}
+    for seed in seeds:
+        for arm in arms:
             results[arm].append(run(arm, seed))
-    print("| Arm | Median steps | Median seconds | Steps (thousands) | Seconds | Final returns |")
+    print("\n| Arm | Median steps | Median seconds | Steps (thousands) | Seconds | Final returns |")
     print("|---|---|---|---|---|---|")
     for arm, runs in results.items():
         steps, seconds, returns = zip(*runs, strict=True)
@@ -117,6 +174,19 @@ def main() -> None:
         ]
         each = " | ".join(", ".join(f"{value:.0f}" for value in column) for column in columns)
         print(f"| {arm} | {statistics.median(steps):,.0f} | {statistics.median(seconds):.1f} | {each} |")
+
+
+def main() -> None:
+    tables = {"speed": speed, "padding": padding, "cartpole": lambda: cartpole(args.arms, args.seeds)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
+    parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS)[:3])
+    parser.add_argument("--seeds", nargs="+", type=int, default=list(range(5)))
+    args = parser.parse_args()
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    th.set_num_threads(1)
+    for name in args.tables:
+        tables[name]()
 
 
 if __name__ == "__main__":
