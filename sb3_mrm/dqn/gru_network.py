@@ -6,18 +6,13 @@ from typing import Any, NamedTuple
 
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.torch_layers import (
-    BaseFeaturesExtractor,
-    FlattenExtractor,
-    NatureCNN,
-    create_mlp,
-)
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
 
 from sb3_mrm.dqn.observations import count_rows, map_observations
 from sb3_mrm.dqn.packing import Packing
-from sb3_mrm.dqn.policies.layers import Dueling, with_layer_norm
+from sb3_mrm.dqn.policies.layers import Dueling, hidden_layers
 from sb3_mrm.dqn.policies.precision import MixedPrecision
 
 UnrollGru = Callable[[nn.GRU, th.Tensor, th.Tensor, Packing], tuple[th.Tensor, th.Tensor]]
@@ -117,20 +112,16 @@ class GruQNetwork(MixedPrecision):
         self.skip_connection, self.bfloat16 = skip_connection, bfloat16
         self.state_sizes = [n_gru_layers * gru_hidden_size, self.n_actions, features_dim * differences]
 
-        def dense(n_inputs: int, widths: list[int]) -> nn.Sequential:
-            layers = create_mlp(n_inputs, 0, widths, activation_fn)
-            return with_layer_norm(layers) if layer_norm else nn.Sequential(*layers)
-
         n_inputs = features_dim * (1 + differences)
         self.scaler = RunningScaler(n_inputs) if scale_inputs else None
         n_inputs += self.n_actions * previous_action
-        self.encoder = dense(n_inputs, encoder_arch)
+        self.encoder = hidden_layers([n_inputs, *encoder_arch], activation_fn, layer_norm)
         n_encoded = [n_inputs, *encoder_arch][-1]
         self.gru = nn.GRU(n_encoded, gru_hidden_size, n_gru_layers)
         if longest_memory is not None:
             _spread_time_scales(self.gru, longest_memory)
         n_outputs = gru_hidden_size + n_encoded * skip_connection
-        self.head = dense(n_outputs, net_arch)
+        self.head = hidden_layers([n_outputs, *net_arch], activation_fn, layer_norm)
         n_hidden = [n_outputs, *net_arch][-1]
         per_action = nn.Linear(n_hidden, self.n_actions)
         self.head.append(Dueling(nn.Linear(n_hidden, 1), per_action) if dueling else per_action)
