@@ -102,3 +102,18 @@ def test_hindsight_replay_trains_resumes_and_plays(command, folder, monkeypatch,
     command(f"{train} {resume(algo, 'Bits-v0')} -n 4")
     buffer = saved_buffer(folder, 3)
     assert (buffer.n_sampled_goal, buffer.goal_selection_strategy.name) == (8, "FUTURE")
+
+
+def test_storage_settings_apply_to_a_new_buffer_and_to_a_resumed_one(command, folder):
+    train = f"train --algo dqn {BRIDGE} -conf zoo.yml -n 60"
+    (folder / "zoo.yml").write_text(f"{ZOO_YAML}    storage_dir: first\n    compression: none\n")
+    command(f"{train} --save-replay-buffer")
+    (folder / "zoo.yml").write_text(f"{ZOO_YAML}    storage_dir: second\n    compression: Auto\n")
+    command(f"{train} {resume('dqn')}")
+    buffers = [saved_buffer(folder, run) for run in (1, 2)]
+    found = [(each.storage_dir, each.compression, stored(each)) for each in buffers]
+    assert found == [(str(folder / "first"), "none", 60), (str(folder / "second"), "auto", 120)]
+
+    shutil.rmtree(folder / "second", ignore_errors=True)
+    command(f"enjoy --algo dqn {BRIDGE} --no-render -n 3")
+    assert not (folder / "second").exists()

@@ -44,9 +44,7 @@ class TrackedBatch:
 
     def __init__(self, buffer: "PartitionedReplayBuffer", batch: Batch[th.Tensor], model_id: int) -> None:
         self.buffer, self.handles = buffer, batch.handles
-        self.weights = (
-            batch.weights if buffer.weighted else None
-        )  # Errors may be wanted for statistics alone.
+        self.weights = batch.weights if buffer.weighted else None  # None: for statistics alone.
         self._unclipping, self._model_id = buffer.unclipping, model_id
         self._errors: list[np.ndarray] = []
 
@@ -89,9 +87,8 @@ class TrackedBatch:
         errors = to_array(first).mean(axis=(-2, -1)) - to_array(second).mean(axis=(-2, -1))
         self._errors.append(abs(errors).reshape(len(errors), -1).mean(axis=1))
         by_row = (-1,) + (1,) * (first.ndim - 1)
-        self._on_backward(
-            differences, None if self.weights is None else to_array(self.weights).reshape(by_row)
-        )
+        weights = None if self.weights is None else to_array(self.weights).reshape(by_row)
+        self._on_backward(differences, weights)
 
     def _on_backward(self, loss: th.Tensor, weights: np.ndarray | None) -> None:
         def on_backward(gradients: tuple[th.Tensor | None, ...], _incoming: object) -> tuple[object, ...]:
@@ -106,11 +103,10 @@ class TrackedBatch:
         """Every critic's loss exists before the first is differentiated, so their errors are averaged."""
         self.buffer._weighing_model_id = self._model_id
         errors, self._errors = self._errors, []
+        if len(errors) > 1:
+            errors = [sum(abs(each).ravel() for each in errors) / len(errors)]
         if errors:
-            combined = (
-                errors[0] if len(errors) == 1 else sum(abs(each).ravel() for each in errors) / len(errors)
-            )
-            self.buffer.update_priorities(self.handles, combined)
+            self.buffer.update_priorities(self.handles, errors[0])
 
     def on_unweighted_gradient(self, _gradient: th.Tensor) -> None:
         self.buffer._do_without_weights(CANNOT_WEIGH)

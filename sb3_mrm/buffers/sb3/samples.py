@@ -77,11 +77,9 @@ class SB3Samples(SB3Arrays):
                 self._do_without_weights(CANNOT_WEIGH)
         if getattr(self._get_samples, "__func__", None) is _OWN_GET_SAMPLES:
             batch = draw(batch_size, env)
-            rewards = (
-                TrackedBatch(self, batch, id(model)).track(batch.rewards) if is_tracked else batch.rewards
-            )  # type: ignore[arg-type]
-            return self._as_samples(batch, rewards)
-        samples, batch = self._sample_through_override(partial(draw, batch_size, env), env)
+            samples = self._as_samples(batch, batch.rewards)
+        else:
+            samples, batch = self._sample_through_override(partial(draw, batch_size, env), env)
         if is_tracked and batch is not None:
             return samples._replace(rewards=TrackedBatch(self, batch, id(model)).track(samples.rewards))  # type: ignore[arg-type]
         return samples
