@@ -147,8 +147,7 @@ class GruQNetwork(MixedPrecision):
         packing = Packing(count_rows(observations), n, lengths)
         hidden, last_actions, last_features = states[None].split_with_sizes(self.state_sizes, -1)
         rows = map_observations(packing.pack, observations)
-        features = self._features(rows, sum(packing.rows_per_step[:learning_steps]))
-        inputs = features
+        inputs = features = self._features(rows, sum(packing.rows_per_step[:learning_steps]), n)
         if self.differences:
             by_step = packing.unpack(features)
             # No previous action means no previous observation, and so a difference of zero.
@@ -170,8 +169,9 @@ class GruQNetwork(MixedPrecision):
         last_features = unrolled.inputs[:, : self.state_sizes[-1]]
         return th.cat([*unrolled.hidden.unbind(), self._one_hot(actions), last_features], -1)
 
-    def _features(self, rows: PyTorchObs, learned_rows: int) -> th.Tensor:
-        if learned_rows == count_rows(rows) or isinstance(self.features_extractor, FlattenExtractor):
+    def _features(self, rows: PyTorchObs, learned_rows: int, n: int) -> th.Tensor:
+        # One more step is not worth a pass of its own, in which batch norm might get a single row.
+        if count_rows(rows) <= learned_rows + n or isinstance(self.features_extractor, FlattenExtractor):
             return self._extract(rows)
         learned = self._extract(map_observations(lambda part: part[:learned_rows], rows))
         with th.no_grad():

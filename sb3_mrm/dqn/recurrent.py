@@ -176,14 +176,17 @@ class RecurrentDDQN(DQN):
         """Return the Q-values after the burn-in."""
         actions, states = batch.actions[..., 0].long(), batch.states
 
-        def run(start: int, stop: int, lengths: th.Tensor, learning_steps: int | None = None) -> Unrolled:
+        def run(
+            start: int, stop: int, lengths: th.Tensor | None, learning_steps: int | None = None
+        ) -> Unrolled:
             window: PyTorchObs = map_observations(lambda part: part[start:stop], batch.observations)
             return network(window, actions[start : stop - 1], states, lengths, learning_steps, unroll_gru)
 
         start = self.burn_in
         if start > 0 and (th.compiler.is_compiling() or batch.burned_in.any()):
+            lengths = start * batch.burned_in if start > 1 else None  # batch norm needs more than one row
             with th.no_grad():
-                refreshed = network.next_states(run(0, start, start * batch.burned_in), actions[start - 1])
+                refreshed = network.next_states(run(0, start, lengths), actions[start - 1])
                 states = th.where(batch.burned_in[:, None], refreshed, states)
         learning_steps = len(batch.mask) if learning else None
         if learning and not self.double_q:  # later steps would only choose the actions to bootstrap from

@@ -20,7 +20,7 @@ from sb3_mrm.dqn.packing import Packing
 from sb3_mrm.dqn.policies import GridCNN
 from sb3_mrm.dqn.policies.precision import has_bfloat16
 from sb3_mrm.dqn.returns import lambda_returns
-from tests.dqn.helpers import Counter, Noise, build
+from tests.dqn.helpers import AwkwardExtractor, Counter, Noise, build
 from tests.dqn.test_fast import assert_same_runs
 
 IMAGE = spaces.Box(0, 255, (2, 36, 36), np.uint8)
@@ -184,6 +184,14 @@ def test_a_trimmed_draw_is_the_start_of_a_whole_one_and_decodes_no_padding(lengt
     for ours, theirs in zip(trimmed, whole, strict=True):
         np.testing.assert_array_equal(ours, theirs[: len(ours)])
     assert decoded == [(whole.next_steps[-1] + 1 + burn_in * whole.burned_in).sum()]
+
+
+@pytest.mark.parametrize("n_steps", [1, 2])
+def test_batch_norm_never_gets_a_single_row(n_steps):
+    settings = {"sequence_length": 3, "burn_in": 1, "n_steps": n_steps, "batch_size": 2, "gradient_steps": 20}
+    extractor = {"features_extractor_class": AwkwardExtractor}
+    model = build(RecurrentDDQN, uneven_envs(2, 4), policy_kwargs=extractor, **settings).learn(16)
+    assert model._n_updates == 20
 
 
 def test_a_small_grid_gets_a_convolution_that_fits():
