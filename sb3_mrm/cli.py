@@ -15,7 +15,7 @@ from sb3_mrm.checks import whole_number
 from sb3_mrm.errors import SettingsError
 from sb3_mrm.extras import MissingExtraError, naming_extras, require
 from sb3_mrm.files import DamagedFileError
-from sb3_mrm.study import limits
+from sb3_mrm.study import find_modules_here, limits
 from sb3_mrm.zoo.passwords import without_password
 
 ZOO_COMMANDS = {
@@ -57,6 +57,8 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
     add("--episodes", type=_whole(1, limits.BUDGET), metavar="E", help="episodes per run, instead of steps")
     add("--eval-episodes", type=_whole(1, limits.EVAL_EPISODES), metavar="N", help="after each run (20)")
     add("--metric", help="the column of runs.csv to judge by (final_return)")
+    add("--keep-models", action="store_true", default=None, help="keep each run's model, for enjoy")
+    add("--tensorboard", action="store_true", default=None, help="write a TensorBoard log of each run")
     add("--device", default="auto", help="PyTorch's device (auto)")
 
 
@@ -79,25 +81,33 @@ def build_parser() -> argparse.ArgumentParser:
 
     tune = commands.add_parser("tune", help="search a rule's quotas, and test the winner on fresh seeds")
     add = tune.add_argument
-    add("--env", required=True, metavar="ID")
+    add("--study", metavar="FILE", help="take the envs and settings from a study file without arms")
+    add("--env", metavar="ID")
+    add("--envs", nargs="+", metavar="TASK", help="search on several envs: their ids, or some of the file's")
     add("--trials", type=_whole(1, limits.TRIALS), required=True, metavar="N", help="in the whole search")
-    add("--seeds", type=seeds, default=3, metavar="K", help="runs per trial (3)")
+    add("--seeds", type=seeds, metavar="K", help="runs per trial and env (3)")
     add("--final-seeds", type=seeds, metavar="N", help="fresh runs per arm of the comparison (3 x K)")
-    add("--search", nargs="+", default=[], choices=["capacities", "bias_correction"], help="beside quotas")
+    add(
+        "--search",
+        nargs="+",
+        default=[],
+        metavar="WHAT",
+        help="beside the quotas: capacities, bias_correction, hyperparams, KEY:LOW..HIGH or KEY:A,B,C",
+    )
     add("--storage", metavar="URL", help="a database through which several machines share the search")
     add("--heartbeat", type=_whole(1, 3600), metavar="SECONDS", help="three missed free a trial (20)")
     _add_shared(tune)
 
     report = commands.add_parser("report", help="write a study's outputs again from its finished runs")
     report.add_argument("out", type=Path, metavar="DIR")
+    report.add_argument("--pdf", action="store_true", help="write each figure as a PDF too")
     return parser
 
 
 def main(arguments: list[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
-    if os.getcwd() not in sys.path:  # users' envs and rules, as under ``python -m``
-        sys.path.insert(0, os.getcwd())
+    find_modules_here()
     try:
         with naming_extras():
             if arguments and arguments[0] in ZOO_COMMANDS:
@@ -120,21 +130,12 @@ def _run(command: str, **options: Any) -> int:
     # Searching the libraries' objects for garbage, while they load and at exit, costs over a second.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
-    if command != "report" and options["scheduler"] is None:
-        from sb3_mrm.study.engines import warm_up
-
-        warm_up()
-    for module in ("rich", "jinja2", "scipy", "matplotlib", "yaml"):
-        require(module, "study")
     if command == "report":
-        from sb3_mrm.study.report import report_command
-
-        return report_command(**options)
-    require("rl_zoo3", "study")
+        require("sb3_mrm.study.report.outputs", "study").write_outputs(**options)
+        return 0
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    if options["scheduler"] is None:
+        require("sb3_mrm.study.run.local", "study").warm_up()
     if command == "study":
-        from sb3_mrm.study.runner import study_command
-
-        return study_command(**options)
-    from sb3_mrm.study.tuning import tune_command
-
-    return tune_command(**options)
+        return require("sb3_mrm.study.run.runner", "study").study_command(**options)
+    return require("sb3_mrm.study.tune.tuning", "study").tune_command(**options)

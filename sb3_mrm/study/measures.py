@@ -1,12 +1,9 @@
 """The figures and curves of one run, computed from its record. NaN stands for "not defined"."""
 
-from typing import Any
-
 import numpy as np
 
+from sb3_mrm.study.folder import Record
 from sb3_mrm.study.plan import Arm, Plan
-
-Record = dict[str, Any]
 
 # Each metric's meaning, and 1 where more is better or -1 where less is.
 METRICS = {
@@ -64,13 +61,8 @@ def measure(record: Record, plan: Plan, arm: Arm) -> dict[str, float]:
         "episodes": len(returns),
         "seconds": record["seconds"],
     }
-    return {key: float(value) for key, value in row.items()} | own_figures(record)
-
-
-def own_figures(record: Record) -> dict[str, float]:
-    """What callbacks last logged under ``study/``."""
     logged = (pair for checkpoint in record["checkpoints"] for pair in checkpoint["logged"].items())
-    return {key: value for key, value in logged if key.startswith(OWN_PREFIX)}
+    return row | {key: value for key, value in logged if key.startswith(OWN_PREFIX)}
 
 
 def curve_grid(plan: Plan) -> np.ndarray:
@@ -110,6 +102,13 @@ def draws(record: Record, plan: Plan, stretches: int = 50) -> np.ndarray:
     totals = np.array([[0] * len(record["partitions"]), *(one["sampled"] for one in record["checkpoints"])])
     edges = np.linspace(0, plan.protocol.budget, stretches + 1)
     return np.array([np.diff(np.interp(edges, at, total)) for total in totals.T])
+
+
+def td_errors(record: Record, plan: Plan) -> np.ndarray:
+    """Each partition's mean absolute TD error on the grid: (partitions, points). Older records have none."""
+    unknown = [None] * len(record["partitions"])
+    errors = np.array([unknown, *(one.get("td_error", unknown) for one in record["checkpoints"])], float)
+    return errors[np.searchsorted([one["at"] for one in record["checkpoints"]], curve_grid(plan), "right")].T
 
 
 def reports_success(record: Record) -> bool:

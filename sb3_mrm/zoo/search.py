@@ -16,6 +16,7 @@ from sb3_mrm.extras import require
 
 Label = TypeVar("Label")
 HEARTBEAT_SECONDS = 20
+_LOST = "Cannot tell a FAIL trial"
 _LOWEST, _HIGHEST = 0.001, 0.999
 
 
@@ -77,14 +78,21 @@ def open_journal(path: Path, shared: bool = False) -> optuna.storages.JournalSto
 
 
 @contextmanager
-def plain_write_errors() -> Iterator[None]:
-    """Optuna hides a failure to store a trial's result behind an assertion."""
+def surviving_a_lost_trial() -> Iterator[None]:
+    """Run trials inside this. It ends without an error if one of them missed its own heartbeats.
+
+    That trial has been given up as dead and queued again, and Optuna refuses its result.
+    """
     try:
         yield
-    except AssertionError as error:
-        if isinstance(error.__context__, OSError):
-            raise error.__context__ from None
-        raise
+    except (AssertionError, ValueError, optuna.exceptions.UpdateFinishedTrialError) as error:
+        # Optuna hides a failure to store a trial's result behind an assertion.
+        cause = error.__context__ if isinstance(error, AssertionError) else error
+        if isinstance(cause, OSError):
+            raise cause from None
+        if not (isinstance(cause, optuna.exceptions.UpdateFinishedTrialError) or _LOST in str(cause)):
+            raise
+        print("A trial missed its heartbeats, so its result is dropped and it is run again.")
 
 
 def open_database(url: str, heartbeat: int = HEARTBEAT_SECONDS) -> optuna.storages.RDBStorage:

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from sb3_mrm.study import bootstrap as module
-from sb3_mrm.study.across import steps_fraction
-from sb3_mrm.study.bootstrap import Bootstrap
+from sb3_mrm.study.report import bootstrap as module
+from sb3_mrm.study.report.across import steps_fraction
+from sb3_mrm.study.report.bootstrap import Bootstrap
 
 
 def tasks(*scores):

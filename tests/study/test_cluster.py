@@ -83,7 +83,7 @@ def leaks(folder):
     return [path for path in folder.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
 
 
-def test_dask_gives_the_local_results_though_a_worker_is_killed(command, folder, scheduler):
+def test_dask_gives_the_local_results_though_a_worker_is_killed(command, folder, scheduler, monkeypatch):
     (folder / "study.yml").write_text(STUDY + "gif: true\n")
     command("study study.yml --out local --seeds 3")
     (folder / "hang-1").touch()
@@ -100,6 +100,20 @@ def test_dask_gives_the_local_results_though_a_worker_is_killed(command, folder,
     command(f"{TUNE} --trials 2 --seeds 1 --final-seeds 1 --scheduler {scheduler}")
     split = [record["partitions"] for record in records("out").values() if record["partitions"]]
     assert {partitions["fall"]["arrivals"] for partitions in split} == {0}
+
+    # Stopping a study stops its runs, even that which only waits for its turn.
+    with Client(scheduler, set_as_default=False) as client:
+
+        def running():
+            return sum(client.run(lambda dask_worker: len(dask_worker.active_keys)).values())
+
+        def interrupt(*_):
+            wait_for(lambda: running() == 2)
+            raise KeyboardInterrupt
+
+        monkeypatch.setattr("sb3_mrm.study.run.runner.as_completed", interrupt)
+        command(f"study study.yml --out long -n 1e9 --scheduler {scheduler} --jobs 2", 130)
+        wait_for(lambda: not running())
 
 
 def test_two_machines_share_a_search_and_the_dead_ones_trial_is_recovered(command, folder, database):

@@ -7,8 +7,8 @@ from stable_baselines3.common.logger import Logger
 
 from sb3_mrm import DQN, PartitionedReplayBuffer
 from sb3_mrm.extras import MissingExtraError, naming_extras
+from sb3_mrm.study.plan.study_file import read_study
 from sb3_mrm.study.probes import MixDistance, ValueBias, optimal_values
-from sb3_mrm.study.study_file import read_study
 from sb3_mrm.yaml_files import read_yaml
 from sb3_mrm.zoo.lookup import OUR_YAMLS
 from tests.study.helpers import rows

@@ -9,7 +9,7 @@ import pytest
 
 from sb3_mrm.study.measures import curves, draws, measure
 from sb3_mrm.study.plan import Arm, Plan, Protocol
-from sb3_mrm.study.statistics import compare, summarise
+from sb3_mrm.study.report.statistics import compare, summarise
 
 ARM = Arm("one", "dqn", "Env-v0", {}, [0], "0", threshold=5, success_return=6)
 PLAN = Plan("study", Protocol(20), [ARM], "one", window=2)

@@ -16,8 +16,8 @@ import torch as th
 from PIL import Image
 from stable_baselines3.common.monitor import load_results
 
-from sb3_mrm.study.folder import claimed
-from sb3_mrm.study.study_file import read_study
+from sb3_mrm.study.folder import StudyFolder
+from sb3_mrm.study.plan.study_file import read_study
 from tests.study.helpers import STUDY, hanging_process, records, rows, wait_for
 from tests.zoo.workspace import SCRIPT
 
@@ -248,7 +248,7 @@ def test_mistakes_on_the_command_line(command, folder):
     assert "not a study's folder" in command("report .", 2)
     (folder / "agent.gif").write_text("mine")
     assert "another --out" in command("study study.yml --out .", 2)
-    with claimed(folder / "out"):
+    with StudyFolder(folder / "out").claimed():
         assert "another command" in command("study study.yml --out out", 2)
 
 

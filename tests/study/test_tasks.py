@@ -12,7 +12,7 @@ from PIL import Image
 
 from sb3_mrm.study.folder import StudyFolder
 from sb3_mrm.study.plan import Arm, Plan, Protocol
-from sb3_mrm.study.study_file import read_study
+from sb3_mrm.study.plan.study_file import read_study
 from tests.study.helpers import records, rows
 
 TASKS = """\

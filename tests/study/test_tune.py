@@ -11,7 +11,7 @@ import pytest
 import yaml
 from PIL import Image
 
-from sb3_mrm.study import tuning
+from sb3_mrm.study.tune import tuning
 from sb3_mrm.zoo.search import open_journal
 from tests.study.helpers import TUNE, hanging_process, rows
 from tests.test_files import fill_the_disk

@@ -1,48 +1,53 @@
 """``sb3-mrm study``: run what a plan's folder still lacks, then report."""
 
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import as_completed
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sb3_mrm.study.engines import Engine, RunError, open_engine
-from sb3_mrm.study.folder import StudyFolder, claimed, write_atomically
+from sb3_mrm.study import Source
+from sb3_mrm.study.folder import RunError, StudyFolder, write_atomically
 from sb3_mrm.study.measures import measure
 from sb3_mrm.study.plan import Arm, Plan
-from sb3_mrm.study.progress import Bars
-from sb3_mrm.study.report import write_outputs
-from sb3_mrm.study.rule_flags import RuleFlags
-from sb3_mrm.study.run import Run
-from sb3_mrm.study.study_file import PlannedTask, read_study
-from sb3_mrm.study.tables import figure
+from sb3_mrm.study.plan.buffer_arms import RuleFlags
+from sb3_mrm.study.plan.study_file import PlannedTask, read_study
+from sb3_mrm.study.report.outputs import write_outputs
+from sb3_mrm.study.report.tables import figure
+from sb3_mrm.study.run.cluster import DaskEngine
+from sb3_mrm.study.run.engines import Engine
+from sb3_mrm.study.run.local import LocalEngine
+from sb3_mrm.study.run.progress import Bars
+from sb3_mrm.study.run.tensorboard_logs import write_log
+from sb3_mrm.study.run.training import Run
 
 
 def study_command(
-    study: str | None,
+    study: Source | None,
     out: Path,
     jobs: int | None,
-    scheduler: str | None,
-    arms: list[str] | None,
-    envs: list[str] | None,
-    rule: str | None,
-    quotas: list[str],
-    device: str,
+    scheduler: str | None = None,
+    arms: list[str] | None = None,
+    envs: list[str] | None = None,
+    rule: str | None = None,
+    quotas: list[str] | None = None,
+    device: str = "auto",
     **flags: Any,
 ) -> int:
     """Run a study, and return 1 if any run failed. ``flags`` override the file's keys of the same name."""
     tasks = read_study(study, flags, arms, device, RuleFlags(rule, quotas), envs)
-    folder = StudyFolder(out)
-    folder.check_is_ours()
-    with claimed(out):
-        with open_engine(scheduler, jobs) as (engine, threads):
-            failures = run_missing(tasks, folder, engine, threads)
-        write_outputs(folder)
+    with StudyFolder(out).claimed() as folder:
+        with open_engine(scheduler, jobs) as engine:
+            failures = run_missing(tasks, folder, engine)
+        write_outputs(out)
     return int(failures > 0)
 
 
-def run_missing(
-    tasks: list[PlannedTask], folder: StudyFolder, engine: Engine, threads: ThreadPoolExecutor
-) -> int:
+def open_engine(scheduler: str | None, jobs: int | None) -> closing[Engine]:
+    return closing(LocalEngine(jobs or 1) if scheduler is None else DaskEngine(scheduler, jobs))
+
+
+def run_missing(tasks: list[PlannedTask], folder: StudyFolder, engine: Engine) -> int:
     """Store the plans and each run that the folder lacks, and return how many failed."""
     plans = [plan for plan, _ in tasks]
     folder.write_plans(plans)
@@ -53,8 +58,9 @@ def run_missing(
     # Arms with equal settings share their runs.
     missing: dict[Path, tuple[Plan, Arm, Run]] = {}
     for seed, plan, arm, run in wanted:
-        film = arm.name == plan.gif and seed == arm.seeds[0] and not folder.file(arm, seed, "gif").exists()
-        if film or (folder.file(arm, seed) not in missing and folder.read_run(arm, seed) is None):
+        film = run.film and seed == arm.seeds[0] and not folder.file(arm, seed, "gif").exists()
+        is_done = folder.read_run(arm, seed) and (not run.keep_model or folder.has_model(arm, seed))
+        if film or not (is_done or folder.file(arm, seed) in missing):
             missing[folder.file(arm, seed)] = plan, arm, replace(run, seed=seed, film=film)
 
     protocol = plans[0].protocol
@@ -72,14 +78,17 @@ def run_missing(
             write_atomically(path := folder.file(arm, run.seed, "error.txt"), str(error))
             return False, f"{title} FAILED: {error.summary} Details: {path}"
         folder.write_run(arm, record)
+        write_log(folder, plan, arm, run.seed)
         score = figure(measure(record, plan, arm)[plan.metric])
         return True, f"{title}: {plan.metric} {score} in {record['seconds']:.0f} s"
 
     failures = 0
     with Bars(f"{len(missing)} runs", len(missing)) as bars:
-        futures = [threads.submit(attempt, *job) for job in missing.values()]
+        futures = [engine.threads.submit(attempt, *job) for job in missing.values()]
         for number, future in enumerate(as_completed(futures), 1):
             finished, line = future.result()
             failures += not finished
             bars.say(f"[{number}/{len(futures)}] {line}")
+    for seed, plan, arm, _ in wanted:  # those of earlier commands, and of equal arms
+        write_log(folder, plan, arm, seed)
     return failures

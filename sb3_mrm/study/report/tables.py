@@ -1,27 +1,19 @@
 """The tables and the verdict, as plain text that the terminal and the report both show."""
 
-import csv
-import io
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from sb3_mrm.study.measures import METRICS
-from sb3_mrm.study.results import ArmResults, Results
-from sb3_mrm.study.statistics import FEWEST_RUNS, compare, summarise
+from sb3_mrm.study.report.formats import Table
+from sb3_mrm.study.report.results import ArmResults, Results
+from sb3_mrm.study.report.statistics import FEWEST_RUNS, compare, summarise
 
 RESULTS = ("successes", "final_return", "final_success_rate", "auc")
 TRAINING = ("training_return", "training_success_rate", "loss", "seconds")
 THRESHOLD = ("reached_threshold", "steps_to_threshold", "episodes_to_threshold")
 FINDINGS = {1: "better", -1: "worse", 0: "no clear difference"}
-
-
-class Table(NamedTuple):
-    title: str
-    header: list[str]
-    rows: list[list[str]]
 
 
 def figure(value: float | None) -> str:
@@ -70,7 +62,7 @@ def statistics(results: Results, metric: str) -> Table:
         rows.append([name, str(one.runs), *plain, _span(one.interval), *tests])
     header = ["arm", "runs", "mean", "maximum", "minimum", "SD", "CV", "IQM", "95% interval of the IQM"]
     header += ["95% interval of the difference", "p, one-sided t-test", "probability of improvement"]
-    return Table(f"{meaning} ({metric})", header, rows)
+    return Table(f"{results.title}: {meaning[0].lower()}{meaning[1:]} ({metric})", header, rows)
 
 
 def _span(interval: tuple[float, float]) -> str:
@@ -94,41 +86,13 @@ def verdict(results: Results) -> list[str]:
     """A sentence for each arm against the baseline, and for each pair of rivals."""
     plan, sentences = results.plan, []
     scores, by_seed = results.scores(plan.metric), results.scores_by_seed(plan.metric)
-    pairs = [(name, plan.baseline) for name in scores]
-    pairs += [(name, rival) for name, rivals in plan.rivals.items() for rival in rivals]
+    pairs = plan.pairs(scores)
     against = {other: compare(by_seed, other, METRICS[plan.metric][1]) for other in {b for _, b in pairs}}
-    for name, other in dict.fromkeys(pairs):
-        if comparison := against[other].get(name):
-            ours, theirs = scores[name], scores[other]
-            detail = f"{figure(ours.mean())} against {figure(theirs.mean())}"
-            if min(len(ours), len(theirs)) < FEWEST_RUNS:
-                detail += f"; a test needs {FEWEST_RUNS} runs of each"
-            finding = FINDINGS[comparison.outcome]
-            sentences.append(f"{name} against {other}: {finding} in {plan.metric} ({detail}).")
+    for name, other in pairs:
+        ours, theirs = scores[name], scores[other]
+        detail = f"{figure(ours.mean())} against {figure(theirs.mean())}"
+        if min(len(ours), len(theirs)) < FEWEST_RUNS:
+            detail += f"; a test needs {FEWEST_RUNS} runs of each"
+        finding = FINDINGS[against[other][name].outcome]
+        sentences.append(f"{name} against {other}: {finding} in {plan.metric} ({detail}).")
     return sentences or [f"No verdict: it needs {plan.metric} from {plan.baseline} and from another arm."]
-
-
-def as_csv(header: list[str], rows: Iterable[Iterable[Any]]) -> str:
-    """NaN becomes an empty cell, and text that a spreadsheet would run as a formula gets a quote."""
-
-    def cell(value: Any) -> Any:
-        if isinstance(value, str):
-            return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
-        return "" if value is None or math.isnan(value) else f"{value:.12g}"
-
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(cell, row) for row in [header, *rows])
-    return text.getvalue()
-
-
-def runs_csv(envs: list[Results]) -> str:
-    rows = []
-    for results in envs:
-        plan = results.plan
-        for one in results.arms:
-            for row in one.rows:
-                rows.append({"arm": one.arm.name, **row, "algo": one.arm.algo, "env": one.arm.env})
-                if plan.task:
-                    rows[-1] |= {"task": plan.task, "scaled_score": results.scaled(row[plan.metric])}
-    header = list(dict.fromkeys(["arm", "seed", *(key for row in rows for key in row)]))
-    return as_csv(header, (map(row.get, header) for row in rows))

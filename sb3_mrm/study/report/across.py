@@ -1,12 +1,13 @@
 """Compares arms across a study's tasks, by their scaled scores."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from sb3_mrm.study.bootstrap import Bootstrap, Estimate, Scores
 from sb3_mrm.study.measures import curve_grid, learning_curve_key
-from sb3_mrm.study.results import Results
+from sb3_mrm.study.report.bootstrap import Bootstrap, Estimate, Scores
+from sb3_mrm.study.report.results import Results
 
 
 class Summary(NamedTuple):
@@ -33,10 +34,9 @@ class Across:
 
     def __init__(self, tasks: list[Results]) -> None:
         self.plan = plan = tasks[0].plan
-        scores = {task: task.scores_by_seed(plan.metric) for task in tasks}
+        self._scores = scores = {task: task.scores_by_seed(plan.metric) for task in tasks}
         self.arms = [arm.name for arm in plan.arms if any(arm.name in found for found in scores.values())]
         self.others = [arm for arm in self.arms if arm != plan.baseline and plan.baseline in self.arms]
-        self._scores = scores
         self.tasks: list[Results] = []
         self.caveats: list[str] = []
         for task in tasks:
@@ -49,27 +49,27 @@ class Across:
             else:
                 self.tasks.append(task)
 
+    def position(self, arm: str) -> int:
+        return [one.name for one in self.plan.arms].index(arm)
+
     def scaled(self, task: Results, *arms: str) -> list[np.ndarray]:
         """Each arm's scaled scores on a task, at the seeds that they all have."""
         seeds = self._shared_seeds(task, *arms)
         return [task.scaled(np.array([self._scores[task][arm][seed] for seed in seeds])) for arm in arms]
 
-    def summaries(self) -> tuple[dict[str, Summary], np.ndarray]:
-        """Each arm's summary, and the levels at which the profiles are read."""
-        every = {arm: self._on_all_tasks(arm)[0] for arm in self.arms}
-        pooled = np.concatenate([task for scores in every.values() for task in scores])
-        levels, summaries = np.linspace(min(pooled.min(), 0), max(pooled.max(), 1), 201), {}
-        for arm, scores in every.items():
-            bootstrap = Bootstrap(scores)
-            statistics = bootstrap.mean(scores), bootstrap.iqm(scores), bootstrap.profile(scores, levels)
-            summaries[arm] = Summary(*map(bootstrap.estimate, statistics))
-        return summaries, levels
+    @cached_property
+    def levels(self) -> np.ndarray:
+        """Where the profiles are read."""
+        pooled = np.concatenate([task for arm in self.arms for task in self._on_all_tasks(arm)[0]])
+        return np.linspace(min(pooled.min(), 0), max(pooled.max(), 1), 201)
 
+    @cached_property
+    def summaries(self) -> dict[str, Summary]:
+        return {arm: self._summary(arm) for arm in self.arms}
+
+    @cached_property
     def leads(self) -> dict[tuple[str, str], Lead]:
-        """Of each arm on the baseline, then on its rivals."""
-        pairs = [(arm, self.plan.baseline) for arm in self.others]
-        pairs += [(arm, rival) for arm, rivals in self.plan.rivals.items() for rival in rivals]
-        return {pair: self._lead(*pair) for pair in pairs if set(pair) <= set(self.arms)}
+        return {pair: self._lead(*pair) for pair in self.plan.pairs(self.arms) if self.tasks}
 
     def ratio(self, task: Results, arm: str) -> Estimate | None:
         """Of an arm's mean scaled score to the baseline's, unless that is at or under random play."""
@@ -97,6 +97,12 @@ class Across:
             ]
             means[one.arm.name] = np.mean(runs, axis=0)
         return steps_fraction(curve_grid(task.plan), means[arm], means[self.plan.baseline])
+
+    def _summary(self, arm: str) -> Summary:
+        (scores,) = self._on_all_tasks(arm)
+        bootstrap = Bootstrap(scores)
+        statistics = bootstrap.mean(scores), bootstrap.iqm(scores), bootstrap.profile(scores, self.levels)
+        return Summary(*map(bootstrap.estimate, statistics))
 
     def _lead(self, arm: str, other: str) -> Lead:
         ours, theirs = self._on_all_tasks(arm, other)

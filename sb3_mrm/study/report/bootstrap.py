@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import stats
 
-from sb3_mrm.study.statistics import FEWEST_RUNS, LEVEL
+from sb3_mrm.study.report.statistics import FEWEST_RUNS, LEVEL
 
 Scores = Sequence[np.ndarray]  # for each task, one arm's score at each seed
 _RESAMPLES = 10_000

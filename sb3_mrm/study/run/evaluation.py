@@ -1,11 +1,17 @@
 """Greedy episodes of a model, on seeds that no training uses."""
 
 import io
+from contextlib import closing
+from copy import deepcopy
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from PIL import Image
+from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.env_util import unwrap_wrapper
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
 
 from sb3_mrm.study.plan import Protocol
@@ -15,6 +21,28 @@ _ENVS_AT_ONCE = 20
 _RANDOM_EPISODES = 100
 _GIF_FRAMES = 500
 _GIF_SIZE = (480, 480)
+
+
+class WholeEpisodes(gym.Wrapper):
+    """Goes around a block's wrappers, so that ``info["episode"]`` is set whenever the env starts afresh.
+
+    The Monitor that sets it lies inside them, and misses the episodes that they end. A lost life ends none.
+    """
+
+    _start: Any = None  # from the reset that a VecEnv is about to ask for
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if (terminated or truncated) and "episode" not in info:
+            observation, rewards = deepcopy(observation), _rewards_so_far(self.env)
+            self._start = self.env.reset()
+            if rewards is not _rewards_so_far(self.env):
+                info = info | {"episode": {"r": round(sum(rewards), 6), "l": len(rewards)}}
+        return observation, reward, terminated, truncated, info
+
+    def reset(self, **options: Any) -> Any:
+        start, self._start = self._start, None
+        return start or self.env.reset(**options)
 
 
 class Evaluator:
@@ -45,12 +73,11 @@ class Evaluator:
 
     def film(self) -> bytes:
         """A GIF of the first episodes of the final evaluation, whatever happens in them."""
-        env = self.builder.evaluation_env(1, render_mode="rgb_array")
         frames: list[Image.Image] = []
         for episode in range(self.protocol.eval_episodes):
             if len(frames) < _GIF_FRAMES:
-                self._play(env, self._final_seed, episode, frames=frames)
-        env.close()
+                with closing(self.builder.evaluation_env(1, render_mode="rgb_array")) as env:
+                    self._play(env, self._final_seed, episode, frames=frames)
         gif = io.BytesIO()
         # Browsers slow down frames shorter than 20 ms.
         fps: Any = env.metadata.get("render_fps") or 30
@@ -68,7 +95,10 @@ class Evaluator:
             count = min(_ENVS_AT_ONCE, episodes - first)
             if count not in self._envs:
                 self._envs[count] = self.builder.evaluation_env(count)
-            played += self._play(self._envs[count], seed, first, random)
+            played += self._play(env := self._envs[count], seed, first, random)
+            # Such wrappers may answer a reset by going on with the game.
+            if any(env.env_is_wrapped(kind)[0] for kind in (WholeEpisodes, EpisodicLifeEnv)):
+                self._envs.pop(count).close()
         return dict(zip(("return", "length", "success"), map(list, zip(*played, strict=True)), strict=True))
 
     def _play(
@@ -87,7 +117,7 @@ class Evaluator:
         if starts:
             env.set_options([starts[(first + index) % len(starts)] for index in range(count)])
         observations: Any = env.reset()
-        state, dones, returns = None, np.ones(count, bool), np.zeros(count)
+        state, dones = None, np.ones(count, bool)
         ended: dict[int, tuple[float, int, bool | None]] = {}
         for _ in range(self.protocol.eval_max_steps):
             if frames is not None:
@@ -96,21 +126,25 @@ class Evaluator:
                 actions = np.array([self.model.action_space.sample() for _ in range(count)])
             else:
                 actions, state = self.model.predict(observations, state, dones, deterministic=True)
-            observations, rewards, dones, infos = env.step(actions)
-            returns += rewards
+            observations, _, dones, infos = env.step(actions)
             for index in np.flatnonzero(dones).tolist():
                 if "episode" in infos[index]:  # an Atari life ends without it
                     ended.setdefault(index, episode_result(infos[index]))
             if len(ended) == count or len(frames or ()) == _GIF_FRAMES:
                 break
-        cut = self.protocol.eval_max_steps
-        return [ended.get(index, (float(returns[index]), cut, None)) for index in range(count)]
+        cut = map(_rewards_so_far, env.unwrapped.envs)  # type: ignore[attr-defined]
+        return [ended.get(index, (sum(rewards), len(rewards), None)) for index, rewards in enumerate(cut)]
 
 
 def episode_result(info: dict[str, Any]) -> tuple[float, int, bool | None]:
     """The return, length and ``is_success`` of an episode, from its last ``info``."""
     success = info.get("is_success")
     return float(info["episode"]["r"]), int(info["episode"]["l"]), None if success is None else bool(success)
+
+
+def _rewards_so_far(env: gym.Env) -> list[float]:
+    """Those of the episode under way, before any wrapper. Each reset begins a new list."""
+    return unwrap_wrapper(env, Monitor).rewards  # type: ignore[union-attr]
 
 
 def _frame(env: VecEnv) -> Image.Image:

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
 
 from rich import progress
 from rich.text import Text
 
 
-class Bars:
+class Bars(progress.Progress):
     """Use as a context manager. Where there is no terminal, only the lines given to ``say`` appear.
 
     :param title: of the overall bar
@@ -17,7 +16,7 @@ class Bars:
     """
 
     def __init__(self, title: str, total: int) -> None:
-        self._bars = progress.Progress(
+        super().__init__(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
             progress.TaskProgressColumn(),
@@ -28,34 +27,27 @@ class Bars:
             speed_estimate_period=3600,
             transient=True,
         )
-        self._overall = self._bars.add_task(title, total=total)
-
-    def __enter__(self) -> "Bars":
-        self._bars.start()
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        self._bars.stop()
+        self._overall = self.add_task(title, total=total)
 
     @contextmanager
     def piece(self, title: str) -> Iterator[Callable[[float], None]]:
         """A bar for one piece of work. Gives the function that sets it, from 0 to 1."""
-        bar, shown = self._bars.add_task(f"  {title}", total=1), 0.0
+        bar, shown = self.add_task(f"  {title}", total=1), 0.0
 
         def show(done: float) -> None:
             nonlocal shown
-            self._bars.update(bar, completed=done)
-            self._bars.advance(self._overall, done - shown)
+            self.update(bar, completed=done)
+            self.advance(self._overall, done - shown)
             shown = done
 
         try:
             yield show
         finally:
             show(1)
-            self._bars.remove_task(bar)
+            self.remove_task(bar)
 
     def say(self, line: str) -> None:
-        left = self._bars.tasks[0].time_remaining
-        if left and not self._bars.console.is_terminal:
+        left = self.tasks[0].time_remaining
+        if left and not self.console.is_terminal:
             line += f" ({timedelta(seconds=round(left))} left)"
-        self._bars.console.print(Text(line), soft_wrap=True)
+        self.console.print(Text(line), soft_wrap=True)

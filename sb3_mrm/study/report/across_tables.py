@@ -2,13 +2,23 @@
 
 import numpy as np
 
-from sb3_mrm.study.across import Across, Lead, Summary
-from sb3_mrm.study.bootstrap import Estimate
-from sb3_mrm.study.statistics import FEWEST_RUNS
-from sb3_mrm.study.tables import FINDINGS, Table, figure, mean_and_sd
+from sb3_mrm.study.report.across import Across
+from sb3_mrm.study.report.bootstrap import Estimate
+from sb3_mrm.study.report.formats import Table
+from sb3_mrm.study.report.statistics import FEWEST_RUNS
+from sb3_mrm.study.report.tables import FINDINGS, figure, mean_and_sd
 
 
-def scaled_scores(across: Across, summaries: dict[str, Summary]) -> Table:
+def every(across: Across) -> list[Table]:
+    makers = [
+        scaled_scores,
+        *([ratios, catch_up] if across.others else []),
+        *([leads] if across.leads else []),
+    ]
+    return [make(across) for make in makers if across.tasks]
+
+
+def scaled_scores(across: Across) -> Table:
     rows = [
         [
             task.title,
@@ -17,8 +27,8 @@ def scaled_scores(across: Across, summaries: dict[str, Summary]) -> Table:
         ]
         for task in across.tasks
     ]
-    rows.append(["Mean (95% interval)", "", *(_text(one.mean) for one in summaries.values())])
-    rows.append(["IQM (95% interval)", "", *(_text(one.iqm) for one in summaries.values())])
+    rows.append(["Mean (95% interval)", "", *(_text(one.mean) for one in across.summaries.values())])
+    rows.append(["IQM (95% interval)", "", *(_text(one.iqm) for one in across.summaries.values())])
     title = f"Scaled {across.plan.metric}, mean ± SD: 0 is random play and 1 is good play"
     return Table(title, ["task", "score range", *across.arms], rows)
 
@@ -45,13 +55,13 @@ def catch_up(across: Across) -> Table:
     return Table(title, ["task", *across.others], rows)
 
 
-def leads(found: dict[tuple[str, str], Lead]) -> Table:
-    rows = [[f"{arm} against {other}", *map(_text, lead)] for (arm, other), lead in found.items()]
+def leads(across: Across) -> Table:
+    rows = [[f"{arm} against {other}", *map(_text, lead)] for (arm, other), lead in across.leads.items()]
     header = ["arms", "difference in the mean", "difference in the IQM", "probability of improvement"]
     return Table("Scaled scores, paired by seed (95% interval)", header, rows)
 
 
-def verdict(across: Across, found: dict[tuple[str, str], Lead]) -> list[str]:
+def verdict(across: Across) -> list[str]:
     """A sentence for each pair of arms, and one for what leaves a ratio undefined."""
 
     def finding(difference: Estimate) -> str:
@@ -59,7 +69,7 @@ def verdict(across: Across, found: dict[tuple[str, str], Lead]) -> list[str]:
 
     plan, count = across.plan, len(across.tasks)
     sentences = []
-    for (arm, other), lead in found.items():
+    for (arm, other), lead in across.leads.items():
         needs = f" A test needs {FEWEST_RUNS} runs of each on every env." if np.isnan(lead.mean.low) else ""
         sentences.append(
             f"{arm} against {other}, in scaled {plan.metric} on {count} env{'s' * (count > 1)}: "

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -70,6 +71,7 @@ class Plan:
     :param task: the name under ``envs``, or nothing in a study that has ``env`` instead
     :param random_return: the return of random play, which is 0 on the scale that the tasks share
     :param good_return: the return that is 1 on that scale, or ``None`` for that of the best run
+    :param tensorboard: whether each run gets a TensorBoard log
     """
 
     name: str
@@ -85,9 +87,13 @@ class Plan:
     task: str = ""
     random_return: float | None = None
     good_return: float | None = None
+    tensorboard: bool = False
 
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+    def pairs(self, arms: Collection[str]) -> list[tuple[str, str]]:
+        """What the verdict compares among these arms: each with the baseline, then with its rivals."""
+        pairs = [(arm, self.baseline) for arm in arms if arm != self.baseline]
+        pairs += [(arm, rival) for arm, rivals in self.rivals.items() for rival in rivals]
+        return [(arm, other) for arm, other in dict.fromkeys(pairs) if arm in arms and other in arms]
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Plan":

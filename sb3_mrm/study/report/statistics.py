@@ -30,14 +30,12 @@ class Summary:
 class Comparison:
     """An arm against the baseline.
 
-    :param difference: of the means
-    :param interval: the difference's 95% interval, by the test that decides ``outcome``
+    :param interval: the 95% interval of the difference in the means, by the test that decides ``outcome``
     :param p_better: of Welch's one-sided t-test that the arm is better
     :param improvement: the probability that a run of the arm beats a run of the baseline, ties half
     :param outcome: 1 if the arm is clearly better, -1 if clearly worse, else 0
     """
 
-    difference: float
     interval: tuple[float, float]
     p_better: float
     improvement: float
@@ -57,6 +55,14 @@ def summarise(scores: np.ndarray) -> Summary:
         interval = tuple(resampled.confidence_interval)
     cv = sd / abs(mean) if mean else np.nan
     return Summary(len(scores), mean, scores.max(), scores.min(), sd, cv, float(iqm(scores)), interval)
+
+
+def mean_and_interval(runs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's mean over the runs that have a value, and half the width of its 95% t-interval."""
+    known = np.ma.masked_invalid(runs)
+    count = np.ma.masked_less(known.count(axis=0), FEWEST_RUNS)
+    half = stats.t.isf(LEVEL / 2, count - 1) * known.std(axis=0, ddof=1) / np.sqrt(count)
+    return known.mean(axis=0).filled(np.nan), half.filled(np.nan)
 
 
 def compare(scores: Mapping[str, Mapping[int, float]], baseline: str, sign: int = 1) -> dict[str, Comparison]:
@@ -85,11 +91,10 @@ def compare(scores: Mapping[str, Mapping[int, float]], baseline: str, sign: int 
 
     comparisons = {}
     for name, values in others.items():
-        difference = values.mean() - base.mean()
         improvement = stats.mannwhitneyu(sign * values, sign * base, method="asymptotic").statistic
-        outcome = int(np.sign(sign * difference)) if name in clear else 0
+        outcome = int(np.sign(sign * (values.mean() - base.mean()))) if name in clear else 0
         comparisons[name] = Comparison(
-            difference, intervals[name], p_better[name], improvement / len(values) / len(base), outcome
+            intervals[name], p_better[name], improvement / len(values) / len(base), outcome
         )
     return comparisons
 

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from sb3_mrm.study.engines import RunError
-from sb3_mrm.study.folder import StudyFolder
-from sb3_mrm.study.measures import OWN_PREFIX, curves, draws, measure, reports_success
+from sb3_mrm.study.folder import Record, RunError, StudyFolder
+from sb3_mrm.study.measures import OWN_PREFIX, curves, draws, measure, reports_success, td_errors
 from sb3_mrm.study.plan import Arm, Plan
 
 
@@ -19,10 +19,11 @@ class ArmResults:
 
     arm: Arm
     position: int  # among the study's arms, which gives it one colour in every figure
-    rows: list[dict[str, float]] = field(default_factory=list)
+    rows: list[dict[str, Any]] = field(default_factory=list)
     curves: list[dict[str, np.ndarray]] = field(default_factory=list)
     partitions: list[dict[str, dict[str, Any]]] = field(default_factory=list)
     draws: list[np.ndarray] = field(default_factory=list)
+    td_errors: list[np.ndarray] = field(default_factory=list)
     untrained: int = 0  # runs without a gradient step
 
     @property
@@ -61,7 +62,7 @@ class Results:
     """A plan's runs on one env. Reads a record at a time, so that memory does not grow with their length."""
 
     def __init__(self, folder: StudyFolder, plan: Plan, env: str) -> None:
-        self.title = plan.task or env
+        self.folder, self.title = folder, plan.task or env
         self.arms = [ArmResults(arm, position) for position, arm in enumerate(plan.arms) if arm.env == env]
         names = [one.arm.name for one in self.arms]
         baseline = plan.baseline if plan.baseline in names else names[0]
@@ -82,7 +83,7 @@ class Results:
                     )
                 else:
                     self.unfinished += 1
-        self._count_silent_runs_as_unsuccessful(folder)
+        self._count_silent_runs_as_unsuccessful()
 
     def caveats(self) -> list[str]:
         """What a reader must know before trusting the figures."""
@@ -92,7 +93,13 @@ class Results:
             lines.append(f"{self.unfinished} runs have not finished yet.")
         if undefined := sum(not np.isfinite(row[metric]) for one in self.arms for row in one.rows):
             lines.append(f"{undefined} runs have no {metric}, and are left out of its statistics.")
-        lines += [line for one in self.arms for line in one.caveats()]
+        for one in self.arms:
+            lines += one.caveats()
+            budget, unit = self.plan.protocol.budget, self.plan.protocol.unit
+            if (spent := max((row[unit] for row in one.rows), default=0)) > 1.05 * budget:
+                lines.append(
+                    f"{one.arm.name} took up to {spent:,} of {budget:,} {unit}, to finish a rollout."
+                )
         mixed = [
             f"{name} {' and '.join(sorted(seen))}" for name, seen in self.versions.items() if len(seen) > 1
         ]
@@ -110,7 +117,7 @@ class Results:
         """Each arm's values of a metric, leaving out the runs and arms for which it is not defined."""
         every = {
             one.arm.name: {
-                int(row["seed"]): row[metric] for row in one.rows if np.isfinite(row.get(metric, np.nan))
+                row["seed"]: row[metric] for row in one.rows if np.isfinite(row.get(metric, np.nan))
             }
             for one in self.arms
         }
@@ -131,16 +138,16 @@ class Results:
         low, high = self.score_range
         return (returns - low) / (high - low)
 
-    def _count_silent_runs_as_unsuccessful(self, folder: StudyFolder) -> None:
+    def _count_silent_runs_as_unsuccessful(self) -> None:
         """Where other runs show that the env sets ``is_success``, a run without any has never succeeded."""
         for results, index, seed in self._silent:
             arm = results.arm
-            if _wrapped_env(arm) in self._reporting and (record := folder.read_run(arm, seed)):
+            if _wrapped_env(arm) in self._reporting and (record := self.folder.read_run(arm, seed)):
                 record["final"]["success"][0] = False
                 results.rows[index] |= measure(record, self.plan, arm)
                 results.curves[index] = curves(record, self.plan, arm)
 
-    def _add(self, results: ArmResults, record: dict[str, Any]) -> None:
+    def _add(self, results: ArmResults, record: Record) -> None:
         if reports_success(record):
             self._reporting.add(_wrapped_env(results.arm))
         else:
@@ -151,17 +158,33 @@ class Results:
         if record["partitions"]:
             results.partitions.append(record["partitions"])
             results.draws.append(draws(record, self.plan))
+            results.td_errors.append(td_errors(record, self.plan))
         for library, version in record["versions"].items():
             self.versions[library].add(version)
 
 
-def read_results(folder: StudyFolder) -> list[Results]:
+def read_results(out: Path) -> list[Results]:
     """One for each task. Arms that name another env are set apart, since their returns do not compare."""
+    folder = StudyFolder(out)
     return [
         Results(folder, plan, env)
         for plan in folder.read_plans()
         for env in dict.fromkeys(arm.env for arm in plan.arms)
     ]
+
+
+def run_rows(envs: list[Results]) -> list[dict[str, Any]]:
+    """The rows of ``runs.csv``."""
+    rows = []
+    for results in envs:
+        plan, folder = results.plan, results.folder
+        for arm, row in ((one.arm, row) for one in results.arms for row in one.rows):
+            rows.append({"arm": arm.name, **row, "algo": arm.algo, "env": arm.env})
+            if plan.task:
+                rows[-1] |= {"task": plan.task, "scaled_score": results.scaled(row[plan.metric])}
+            if folder.has_model(arm, row["seed"]):
+                rows[-1]["model"] = folder.model_folder(arm, row["seed"]).relative_to(folder.path).as_posix()
+    return rows
 
 
 def _wrapped_env(arm: Arm) -> str:

@@ -1,5 +1,6 @@
 """The callback that watches a run. It works when an episode ends, and next to nothing in between."""
 
+import math
 import numbers
 import time
 from collections.abc import Callable
@@ -7,20 +8,26 @@ from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_mrm.study.evaluation import Evaluator, episode_result
 from sb3_mrm.study.measures import OWN_PREFIX
 from sb3_mrm.study.plan import Protocol
+from sb3_mrm.study.run.evaluation import Evaluator, episode_result
 
 CHECKPOINTS = 100
+_NEVER = 2**63
+_PROGRESS_SECONDS = 0.5
 _LOSS_KEYS = ("train/loss", "train/critic_loss", "train/value_loss")
 
 
+class BudgetSpentError(Exception):
+    """Stops an algorithm that does not heed its callback, as ARS does not."""
+
+
 class Recorder(BaseCallback):
-    """Notes each episode, the batch mix at each hundredth of the budget, and the greedy evaluations.
+    """Notes each episode, the partitions at each hundredth of the budget, and the greedy evaluations.
 
     :param protocol: the budget and when to evaluate
     :param evaluator: plays the greedy episodes
-    :param on_progress: is told the part of the budget that is spent
+    :param on_progress: is told the part of the budget that is spent, and may raise to stop the run
     :param stop: end training at the budget, which ``learn`` has not been told
     """
 
@@ -36,11 +43,12 @@ class Recorder(BaseCallback):
         self.evaluations: list[dict[str, Any]] = []
         self.evaluation_seconds = 0.0
         self.spent = 0
+        self._next_progress = 0.0
         self._by_steps = protocol.unit == "steps"
         self._checkpoint_gap = -(-protocol.budget // CHECKPOINTS)
         self._next_checkpoint = self._checkpoint_gap
-        self._next_evaluation = 0 if protocol.eval_every else protocol.budget + 1
-        self._next_event = min(self._next_checkpoint, self._next_evaluation)
+        self._next_evaluation = 0 if protocol.eval_every else _NEVER
+        self._next_event = 0
 
     def update_locals(self, locals_: dict[str, Any]) -> None:
         self.locals = locals_  # the base class copies them all
@@ -49,13 +57,19 @@ class Recorder(BaseCallback):
         self._note_due()
 
     def _on_step(self) -> bool:
-        for info in self.locals["infos"]:
+        if self.stop and self.spent >= self.protocol.budget:
+            raise BudgetSpentError
+        # ARS hands its callbacks no infos.
+        for info in self.locals.get("infos") or self.training_env.unwrapped.buf_infos:  # type: ignore[attr-defined]
             if "episode" in info:
                 self._note_episode(info)
         if self._by_steps:
             self.spent = self.num_timesteps
         if self.spent >= self._next_event:
             self._note_due()
+        if (now := time.monotonic()) > self._next_progress:
+            self._next_progress = now + _PROGRESS_SECONDS
+            self.on_progress(min(self.spent / self.protocol.budget, 1))
         return not self.stop or self.spent < self.protocol.budget
 
     def _on_training_end(self) -> None:
@@ -86,22 +100,23 @@ class Recorder(BaseCallback):
         moment = {"at": at, "step": self.num_timesteps, "episode": len(self.episodes["step"])}
 
         def following(gap: int) -> int:
-            return min((at // gap + 1) * gap, budget) if at < budget else 2**63
+            return min((at // gap + 1) * gap, budget) if at < budget else _NEVER
 
         if at >= self._next_checkpoint:
-            self.checkpoints.append(
-                moment
-                | {"sampled": [stats["sampled"] for stats in partition_stats(self.model).values()]}
-                | {"logged": self._logged_numbers()}
-            )
+            partitions = partition_stats(self.model).values()
+            figures = {key: [stats.get(key) for stats in partitions] for key in ("sampled", "td_error")}
+            self.checkpoints.append(moment | figures | {"logged": self._logged_numbers()})
             self._next_checkpoint = following(self._checkpoint_gap)
-            self.on_progress(at / budget)
         if at >= self._next_evaluation:
             started = time.perf_counter()
             self.evaluations.append(moment | self.evaluator.during_training())
             self.evaluation_seconds += time.perf_counter() - started
             self._next_evaluation = following(self.protocol.eval_every)
-        self._next_event = min(self._next_checkpoint, self._next_evaluation)
+        # Reporting errors slows a buffer without priorities, so it is asked to for a tenth of each gap.
+        until = at - at % self._checkpoint_gap + math.ceil(self._checkpoint_gap / 10)
+        if partition_stats(self.model):
+            self.model.replay_buffer.track_td_errors = at < until  # type: ignore[attr-defined]
+        self._next_event = min(self._next_checkpoint, self._next_evaluation, until if at < until else _NEVER)
 
 
 def partition_stats(model: Any) -> dict[str, dict[str, Any]]:

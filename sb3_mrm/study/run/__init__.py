@@ -1,0 +1,1 @@
+"""Running a plan: one run, what it records, and the processes and clusters that runs execute in."""
