@@ -72,16 +72,19 @@ class ExplicitDQN(DQN):
             self.replay_buffer.update_priorities(batch.handles, values - target)
 
 
+def act_and_tune_temperature(model, batch):
+    actions, log_odds = model.actor.action_log_prob(batch.observations)
+    temperature = model.log_ent_coef.detach().exp()
+    excess = (log_odds[:, None] + model.target_entropy).detach()
+    step(model.ent_coef_optimizer, -(model.log_ent_coef * excess).mean())
+    return actions, log_odds, temperature
+
+
 class ExplicitSAC(SAC):
     def train(self, gradient_steps, batch_size):
         self.replay_buffer.set_progress(1 - self._current_progress_remaining)
         batch = self.replay_buffer.draw(batch_size)
-        actions, log_odds = self.actor.action_log_prob(batch.observations)
-        temperature = self.log_ent_coef.detach().exp()
-        step(
-            self.ent_coef_optimizer,
-            -(self.log_ent_coef * (log_odds[:, None] + self.target_entropy).detach()).mean(),
-        )
+        actions, log_odds, temperature = act_and_tune_temperature(self, batch)
         with th.no_grad():
             next_actions, next_log_odds = self.actor.action_log_prob(batch.next_observations)
             next_values = th.minimum(*self.critic_target(batch.next_observations, next_actions))
@@ -120,12 +123,7 @@ class ExplicitTQC(TQC):
     def train(self, gradient_steps, batch_size):
         self.replay_buffer.set_progress(1 - self._current_progress_remaining)
         batch = self.replay_buffer.draw(batch_size)
-        actions, log_odds = self.actor.action_log_prob(batch.observations)
-        temperature = self.log_ent_coef.detach().exp()
-        step(
-            self.ent_coef_optimizer,
-            -(self.log_ent_coef * (log_odds[:, None] + self.target_entropy).detach()).mean(),
-        )
+        actions, log_odds, temperature = act_and_tune_temperature(self, batch)
         with th.no_grad():
             next_actions, next_log_odds = self.actor.action_log_prob(batch.next_observations)
             pooled = self.critic_target(batch.next_observations, next_actions).flatten(1).sort().values

@@ -9,6 +9,7 @@ autograd two operations.
 
 import copy
 from collections.abc import Callable, Iterable
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -104,7 +105,7 @@ class TrackedBatch:
         self.buffer._weighing_model_id = self._model_id
         errors, self._errors = self._errors, []
         if len(errors) > 1:
-            errors = [sum(abs(each).ravel() for each in errors) / len(errors)]
+            errors = [reduce(np.add, [abs(each).ravel() for each in errors]) / len(errors)]
         if errors:
             self.buffer.update_priorities(self.handles, errors[0])
 
