@@ -21,6 +21,7 @@ from sb3_mrm.jit import entry_kernel, kernel, pointer_to
 
 TILE_ROWS, TILE_COLUMNS = 8, 32  # 16 of the 32 registers
 _BLOCK = 8  # the side of a square that is transposed in registers
+_intrinsic: Any = intrinsic  # its type hints count the context among the caller's arguments
 
 
 def bind_product(
@@ -98,7 +99,7 @@ def _copy(
             to[column] = start[column * across]
 
 
-@intrinsic
+@_intrinsic
 def _sum_tile(_context: Any, target: Any, stride: Any, factors: Any, panel: Any, depth: Any) -> Any:
     """Write the bias plus the product of some rows of the left matrix with the panel."""
 
@@ -125,7 +126,7 @@ def _sum_tile(_context: Any, target: Any, stride: Any, factors: Any, panel: Any,
     return types.void(target, types.intp, factors, panel, types.intp), generate
 
 
-@intrinsic
+@_intrinsic
 def _transpose_block(_context: Any, target: Any, source: Any, stride: Any) -> Any:
     """Write a square of a matrix that lies column by column into the panel."""
 
@@ -145,7 +146,7 @@ def _transpose_block(_context: Any, target: Any, source: Any, stride: Any) -> An
     return types.void(target, source, types.intp), generate
 
 
-@intrinsic
+@_intrinsic
 def _copy_block_row(_context: Any, target: Any, source: Any) -> Any:
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
         _store(builder, arguments[0], _load(builder, arguments[1], _BLOCK))

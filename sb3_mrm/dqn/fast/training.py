@@ -12,6 +12,7 @@ from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.vec_env import VecNormalize
+from typing_extensions import Self
 
 from sb3_mrm.buffers import PartitionedReplayBuffer
 from sb3_mrm.dqn import replay
@@ -53,7 +54,7 @@ class Training(ABC):
         self._may_draw_ahead = self._updater.is_fused and is_row_wise and is_apart
 
     @classmethod
-    def of(cls, guard: Guard, model: "DQN") -> "Training | None":
+    def of(cls, guard: Guard, model: "DQN") -> Self | None:
         applies = (
             all(guard.is_unhooked(guard.attribute(model, name)) for name in ("q_net", "q_net_target"))
             and steps_only_the_network(guard, model)
