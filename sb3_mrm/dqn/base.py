@@ -4,7 +4,7 @@ import io
 import pathlib
 import warnings
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
@@ -39,6 +39,9 @@ File = str | pathlib.Path | io.BufferedIOBase
 class BaseDQN(TrainingLoop):
     """The attributes are set by :class:`~sb3_mrm.DQN`, which describes them."""
 
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        each.__name__: each for each in EXTENDED.values()
+    }
     double_q: bool
     loss: Loss | str
     weight_init: str
@@ -119,7 +122,9 @@ class BaseDQN(TrainingLoop):
         if policy_name not in self.policy_aliases:
             known = ", ".join(self.policy_aliases)
             raise ValueError(f"{type(self).__name__} has no policy {policy_name!r}: use one of {known}")
-        return self.policy_aliases[policy_name]
+        named = self.policy_aliases[policy_name]
+        # Saved under SB3's name, a model without our network settings opens in SB3 alone.
+        return next((stock for stock, ours in EXTENDED.items() if ours is named), named)
 
     def _policy_to_build(self) -> type[DQNPolicy]:
         if issubclass(self.policy_class, MlpGruPolicy):

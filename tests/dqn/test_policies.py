@@ -138,6 +138,15 @@ def test_bfloat16_computes_the_features_alone_and_is_saved(algorithm, tmp_path):
     assert types_of(algorithm.load(path, device="cpu", bfloat16=False)) == [th.float32, th.float32]
 
 
+@pytest.mark.parametrize("algorithm", [DQN, QMixDQN])
+@pytest.mark.parametrize("name", ["MlpPolicy", "CnnPolicy", "MultiInputPolicy"])
+def test_a_zoo_block_may_name_the_network_settings(algorithm, name):
+    blocks = pytest.importorskip("sb3_mrm.zoo.blocks")
+    assert {"layer_norm", "dueling", "optimizer_kwargs"} <= blocks.parameters(
+        algorithm.policy_aliases[name]
+    ).keys()
+
+
 class OwnPolicy(stock.CnnPolicy):
     pass
 
