@@ -1,10 +1,12 @@
 """Memory, saving and start-up, each measured in a new process.
 
 Run with ``python -m benchmarks.footprint [TABLE ...]``; it needs the ``bench`` extra and 4 GB of memory.
+The table ``on_disk`` needs Linux and 9 GB in the folder for temporary files.
 """
 
 import os
 import pickle
+import resource
 import shutil
 import statistics
 import subprocess
@@ -16,12 +18,14 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
+import numpy as np
 import psutil
+from gymnasium import spaces
 from stable_baselines3.common.save_util import load_from_pkl, save_to_pkl
 
 import sb3_mrm
-from benchmarks.contenders import SB3, SPACES, by_first_entry, ours
-from benchmarks.timing import print_table, run_tables, seconds_to_run
+from benchmarks.contenders import ACTIONS, SB3, SPACES, by_first_entry, ours
+from benchmarks.timing import microseconds, print_table, run_tables, seconds_to_run
 
 # Unequal capacities, so that rows outlive their neighbours and share fewer observations.
 BUFFERS = {
@@ -103,6 +107,43 @@ def growth_rows() -> Iterator[list[str]]:
             smaller = figures
 
 
+def fill_on_disk(folder: str, cap: int, size: int) -> list[str]:
+    """Fill, check, save and load a buffer of noise, in a process that may allocate only ``cap`` bytes."""
+
+    def stack(step: int) -> np.ndarray:
+        """Each frame is another part of one long run of noise."""
+        return np.stack([noise[at : at + 2**16].reshape(256, 256) for at in range(step, step + 4)])
+
+    def check() -> None:
+        batch = buffer.draw(256)
+        for obs, next_obs, step in zip(batch[0], batch[2], batch.rewards.int().ravel().tolist(), strict=True):
+            assert (obs.numpy() == stack(step)).all() and (next_obs.numpy() == stack(step + 1)).all()
+
+    resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+    noise = np.random.default_rng(0).integers(0, 256, 2 * size + 2**16, np.uint8)
+    space, path = spaces.Box(0, 255, (4, 256, 256), np.uint8), Path(folder, "buffer.pkl")
+    buffer = sb3_mrm.PartitionedReplayBuffer(
+        size, space, ACTIONS, "cpu", compression="none", storage_dir=folder
+    )
+    for step in range(size * 11 // 10):
+        buffer.add(stack(step)[None], stack(step + 1)[None], [0], [step], [False], [{}])
+    check()
+    start = time.perf_counter()
+    save_to_pkl(path, buffer)
+    saved = time.perf_counter()
+    buffer.reset()
+    buffer = load_from_pkl(path)
+    seconds = saved - start, time.perf_counter() - saved
+    check()
+    sampling = microseconds({"sample": lambda: buffer.sample(32)})["sample"]
+    sizes = path.stat().st_size, cap, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, buffer.nbytes
+    return [
+        *(f"{each / 1e6:,.0f}" for each in sizes),
+        *(f"{each:.0f}" for each in seconds),
+        f"{sampling:,.0f}",
+    ]
+
+
 def start_up_rows() -> Iterator[list[str]]:
     commands = {
         "`import stable_baselines3`": ("-c", "import stable_baselines3"),
@@ -143,9 +184,24 @@ def growth() -> None:
     )
 
 
+def on_disk() -> None:
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as process:
+        row = process.submit(fill_on_disk, folder, 10**9, 64_000).result()
+    header = (
+        "Saved MB",
+        "Cap, MB",
+        "Peak resident MB",
+        "`nbytes`, MB",
+        "Save, s",
+        "Load, s",
+        "`sample(32)`, µs",
+    )
+    print_table(header, [row])
+
+
 def start_up() -> None:
     print_table(["Start-up", "Seconds"], start_up_rows())
 
 
 if __name__ == "__main__":
-    run_tables(memory, growth, start_up)
+    run_tables(memory, growth, on_disk, start_up)
