@@ -1,9 +1,10 @@
 """Atari frames: memory and speed beside sb3-extra-buffers and SB3.
 
-Run with ``python -m benchmarks.atari [TABLE ...]``; it needs the ``bench`` extra and 4 GB of memory.
+Run with ``python -m benchmarks.atari [TABLE ...]``; it needs Linux, the ``bench`` extra and 4 GB of memory.
 The first run also records the games, which takes about ten minutes.
 """
 
+import ctypes
 import itertools
 import statistics
 import time
@@ -90,6 +91,7 @@ def resident(
 ) -> tuple[float, Any]:
     """The growth of this process for each transition of a buffer that has wrapped, and the buffer."""
     filled(build(50), itertools.islice(steps(), 100)).sample(1)  # Loads the code.
+    ctypes.CDLL(None).malloc_trim(0)  # Or the buffer would reuse freed memory, unseen.
     before = psutil.Process().memory_info().rss
     buffer = filled(build(size), steps())
     assert buffer.full
@@ -99,7 +101,7 @@ def resident(
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call it in a new process."""
     context = get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.atari"])
+    context.set_forkserver_preload(["sb3_extra_buffers.compressed", "sb3_mrm.dqn"])
     with ProcessPoolExecutor(1, context, th.set_num_threads, (1,)) as process:
         return process.submit(function, *arguments).result()
 
@@ -174,7 +176,7 @@ def noise() -> None:
 
 
 def training_row(game: str) -> list[str]:
-    """Both models play the same steps, and take turns."""
+    """Two models take turns at the same steps. They swap buffers, so that luck with memory cancels."""
     models, seconds = {}, {"auto": [], "none": []}
     for compression in seconds:
         env = VecFrameStack(make_atari_env(f"{game}NoFrameskip-v4", seed=0), 4)
@@ -188,14 +190,20 @@ def training_row(game: str) -> list[str]:
             seed=0,
             device="cpu",
         ).learn(2040)
-    for turn in range(30):
-        for compression in sorted(seconds, reverse=turn % 2 == 1):
+    for turn in range(80):
+        if turn % 2:
+            first, second = models.values()
+            first.replay_buffer, second.replay_buffer = second.replay_buffer, first.replay_buffer
+            models = {"auto": second, "none": first}
+        for compression in sorted(seconds, reverse=turn % 4 > 1):
             np.random.seed(turn)
             start = time.process_time()
-            models[compression].learn(20, reset_num_timesteps=False)
+            models[compression].learn(16, reset_num_timesteps=False)
             seconds[compression].append(time.process_time() - start)
-    cost = statistics.median(np.divide(seconds["auto"], seconds["none"])) - 1
-    return [game, *(f"{20 / statistics.median(each):.0f}" for each in seconds.values()), f"{cost:+.1%}"]
+    assert models["auto"].replay_buffer.compression == "auto"
+    auto, none = (np.reshape(each, (-1, 4)).sum(axis=1) for each in seconds.values())
+    cost = statistics.median(auto / none) - 1
+    return [game, *(f"{16 / statistics.median(each):.0f}" for each in seconds.values()), f"{cost:+.1%}"]
 
 
 def training() -> None:

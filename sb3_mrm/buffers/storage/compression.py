@@ -9,7 +9,7 @@ import numpy as np
 from sb3_mrm.jit import byte_pointer, copy_bytes, entry_kernel, kernel
 
 MOST_BYTES = 2**16 - 1  # In a frame: LZ4 looks no further back, so it would not reach the key frame.
-_LEVEL = 4
+_LEVEL = 6  # Higher ones save a few percent, for up to four times the time.
 _PAYS_BELOW = 0.8  # Of the frame's size.
 _PATIENCE, _MOST_SKIPPED = 8, 60  # Frames in a row.
 _MOST_KEYS = 2**16

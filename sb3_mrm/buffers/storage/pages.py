@@ -13,7 +13,7 @@ from sb3_mrm.jit import entry_kernel
 # ``extent`` is how far it has ever been written, and ``live`` the bytes that frames still need.
 PAGE = np.dtype([("extent", np.int64), ("live", np.int64), ("address", np.intp)])
 _SPARE_PAGES = 2
-_GAPS_TOLERATED = 1 / 64  # Of all bytes.
+_GAPS_TOLERATED = 1 / 256  # Of the live bytes.
 _WORTH_EMPTYING = 7 / 8  # A page with more of it live costs too much copying.
 
 
@@ -56,10 +56,9 @@ class Pages(ABC):
 
     def worth_emptying(self, room: int) -> np.ndarray:
         """Whether to move each page's frames elsewhere, so that at most ``room`` bytes are moved."""
-        live, chosen = self.table["live"], np.zeros(len(self.table), bool)
-        extents = np.where(live > 0, self.table["extent"], 0)
-        if (extents - live).sum() > _GAPS_TOLERATED * extents.sum() + self.page_bytes:
-            sparse = np.flatnonzero((live > 0) & (live <= _WORTH_EMPTYING * extents))
+        live, extents, chosen = self.table["live"], self.table["extent"], np.zeros(len(self.table), bool)
+        sparse = np.flatnonzero((live > 0) & (live <= _WORTH_EMPTYING * extents))
+        if (extents - live)[sparse].sum() > _GAPS_TOLERATED * live.sum() + self.page_bytes:
             sparse = sparse[np.argsort(live[sparse], kind="stable")]
             chosen[sparse[np.cumsum(live[sparse]) <= room]] = True
         return chosen
