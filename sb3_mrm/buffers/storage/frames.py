@@ -1,5 +1,6 @@
 """Observations as frames that rows share, compressed where that pays, in memory or on disk."""
 
+import mmap
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -50,8 +51,7 @@ class FrameStorage(Storage):
         self._row_bytes = row_bytes = sum(field.size for field in fields)
         self._spare_row = np.zeros(row_bytes, np.uint8)
         self._until_tidy = _TIDY_EVERY
-        page_bytes = int(np.clip(expected_rows * row_bytes // _PAGES, *_PAGE_BYTES))
-        self._empty(max(page_bytes // max(row_bytes, 1), 8) * row_bytes, list(map(likely_stack, fields)), 0)
+        self._empty(_page_bytes(row_bytes, expected_rows), list(map(likely_stack, fields)), 0)
 
     def _empty(self, page_bytes: int, stacks: list[Stack], count: int) -> None:
         """Hold nothing, with room for ``count`` ids."""
@@ -248,6 +248,12 @@ class FrameStorage(Storage):
             self._store((row_id, row_id), len(new))
             copies[numbers] = self._table.rows[row_id]
         return count
+
+
+def _page_bytes(row_bytes: int, expected_rows: int) -> int:
+    """Whole rows, so that uncompressed frames leave no gap, and nearly whole pages of the system's."""
+    rows = max(int(np.clip(expected_rows * row_bytes // _PAGES, *_PAGE_BYTES)) // max(row_bytes, 1), 8)
+    return min((row_bytes * each for each in range(rows, rows + 4)), key=lambda size: -size % mmap.PAGESIZE)
 
 
 def _settings_of(state: dict[str, Any]) -> tuple[bool, str | None]:
