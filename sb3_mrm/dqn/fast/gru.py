@@ -58,7 +58,7 @@ class _Layer(th.autograd.Function):
         return outputs
 
     @staticmethod
-    def backward(context: Any, d_outputs: th.Tensor) -> tuple[th.Tensor | None, ...]:  # type: ignore[override]
+    def backward(context: Any, d_outputs: th.Tensor) -> tuple[th.Tensor | None, ...]:
         weight, gates, previous, candidates = context.saved_tensors
         counts = context.counts
         d_projected, d_products = th.empty_like(gates), th.empty_like(gates)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import torch as th
 from torch import nn
 
-from sb3_mrm.buffers import PartitionedReplayBuffer
+from sb3_mrm.buffers import PartitionedReplayBuffer, SequenceBatch
 from sb3_mrm.dqn import gru_network
 from sb3_mrm.dqn.fast import gru
 from sb3_mrm.dqn.fast.guard import Guard
@@ -23,7 +23,7 @@ class SequenceTraining(Training):
     _model: "RecurrentDDQN"
 
     def __init__(self, guard: Guard, model: "RecurrentDDQN") -> None:
-        super().__init__(guard, model, lambda *arguments: model._loss(*arguments, self._unroll_gru))
+        super().__init__(guard, model, self._loss)
         networks = model.q_net, model.q_net_target
         # Compiled code needs the same arguments and shapes in every batch, and cannot see into a kernel.
         has_stock_grus = not model.compile and all(_is_stock_gru(guard, each.gru) for each in networks)
@@ -44,6 +44,15 @@ class SequenceTraining(Training):
                 with th.no_grad():
                     target_q = model._unroll(model.q_net_target, batch, self._unroll_gru)
             yield (batch, target_q, reward_scale), batch.handles if buffer.wants_td_errors else None
+
+    def _loss(
+        self,
+        batch: SequenceBatch,
+        target_q: th.Tensor | None,
+        reward_scale: th.Tensor,
+        unclipping: th.Tensor | float | None,
+    ) -> tuple[th.Tensor, th.Tensor]:
+        return self._model._loss(batch, target_q, reward_scale, unclipping, self._unroll_gru)
 
     def _target_is_fresh(self) -> bool:
         """Tell whether the target network would only repeat the online network's pass."""
