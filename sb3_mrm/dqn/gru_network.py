@@ -109,7 +109,7 @@ class GruQNetwork(MixedPrecision):
         )
         self.n_actions = int(action_space.n)
         self.previous_action, self.differences = previous_action, differences
-        self.skip_connection, self.bfloat16 = skip_connection, bfloat16
+        self.skip_connection, self.uses_bfloat16 = skip_connection, bfloat16
         self.state_sizes = [n_gru_layers * gru_hidden_size, self.n_actions, features_dim * differences]
 
         n_inputs = features_dim * (1 + differences)

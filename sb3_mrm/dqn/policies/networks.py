@@ -21,7 +21,7 @@ class QNetwork(MixedPrecision, StockQNetwork):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self.layer_norm, self.dueling, self.bfloat16 = layer_norm, dueling, bfloat16
+        self.layer_norm, self.dueling, self.uses_bfloat16 = layer_norm, dueling, bfloat16
         if layer_norm or dueling:
             widths, n_actions = [self.features_dim, *self.net_arch], int(self.action_space.n)
             self.q_net = q_layers(widths, n_actions, self.activation_fn, layer_norm, dueling)
@@ -31,5 +31,5 @@ class QNetwork(MixedPrecision, StockQNetwork):
                 raise ValueError("layer_norm=True needs a hidden layer to normalise: add one to net_arch")
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        options = {"layer_norm": self.layer_norm, "dueling": self.dueling, "bfloat16": self.bfloat16}
+        options = {"layer_norm": self.layer_norm, "dueling": self.dueling, "bfloat16": self.uses_bfloat16}
         return super()._get_constructor_parameters() | options

@@ -14,10 +14,10 @@ class MixedPrecision(BaseModel):
     The layers after it never do: near a Q-value of 100, bfloat16 cannot tell values 0.25 apart.
     """
 
-    bfloat16 = False
+    uses_bfloat16 = False  # `bfloat16` is a method of every module
 
     def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> th.Tensor:
-        if not self.bfloat16:
+        if not self.uses_bfloat16:
             return super().extract_features(obs, features_extractor)
         with th.autocast(self.device.type, th.bfloat16, cache_enabled=False):
             return super().extract_features(obs, features_extractor).float()
@@ -49,7 +49,7 @@ def check_bfloat16(policy_class: type, device: th.device) -> None:
 
 def check_uses_bfloat16(network: BaseModel) -> None:
     """Refuse a network in which ``bfloat16=True`` would change nothing."""
-    if not (isinstance(network, MixedPrecision) and network.bfloat16):
+    if not (isinstance(network, MixedPrecision) and network.uses_bfloat16):
         raise ValueError(f"The policy's own {type(network).__name__} has no bfloat16: leave it out")
     if not list(network.features_extractor.parameters()):  # type: ignore[union-attr]
         raise ValueError("bfloat16=True is for a features extractor with layers, such as a CNN: leave it out")
