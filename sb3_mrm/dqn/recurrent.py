@@ -61,6 +61,7 @@ class RecurrentDDQN(DQN):
     policy: MlpGruPolicy
     q_net: GruQNetwork  # type: ignore[assignment]
     q_net_target: GruQNetwork  # type: ignore[assignment]
+    _latest_batch: tuple[th.Tensor, th.Tensor, th.Tensor]  # its targets, TD errors and mask, for the log
 
     def __init__(
         self,
@@ -164,7 +165,9 @@ class RecurrentDDQN(DQN):
         # The mean is over real steps, however much padding the batch has.
         weights = batch.mask * batch.weights.T / batch.mask.float().mean()
         loss = td_loss(find_loss(self.loss), values, targets, weights, unclipping)
-        return loss, sequence_priorities(targets - values.detach(), batch.mask)
+        td_errors = targets - values.detach()
+        self._latest_batch = targets, td_errors, batch.mask
+        return loss, sequence_priorities(td_errors, batch.mask)
 
     def _unroll(
         self,
@@ -211,6 +214,12 @@ class RecurrentDDQN(DQN):
         """Return actions and the state to pass to the next call, as sb3-contrib's RecurrentPPO does."""
         explore = None if deterministic else self._explore
         return self.policy.predict(observation, state, episode_start, deterministic, explore)
+
+    def _log_training(self, gradient_steps: int, total_loss: float) -> None:
+        super()._log_training(gradient_steps, total_loss)
+        if gradient_steps > 0:
+            targets, td_errors, mask = self._latest_batch
+            self._log_batch(targets[mask], td_errors[mask])
 
     def _on_env_reset(self) -> None:
         super()._on_env_reset()
@@ -299,4 +308,4 @@ class RecurrentDDQN(DQN):
         )
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_next_states", "_unseen_inputs"]
+        return [*super()._excluded_save_params(), "_next_states", "_unseen_inputs", "_latest_batch"]

@@ -194,6 +194,15 @@ def test_batch_norm_never_gets_a_single_row(n_steps):
     assert model._n_updates == 20
 
 
+def test_the_log_has_the_means_over_real_steps():
+    settings = {"gradient_steps": 0, "gamma": 0, "scale_rewards": False, "policy_kwargs": {"dueling": False}}
+    model = build(RecurrentDDQN, uneven_envs(2, 7), **settings).learn(32)
+    model.q_net.head[-1].weight.data[:], model.q_net.head[-1].bias.data[:] = 0, 3
+    model.train(1, 16)
+    logged = [model.logger.name_to_value[f"train/{name}"] for name in ("mean_q", "mean_abs_td_error")]
+    assert logged == pytest.approx([3, 2])
+
+
 def test_a_small_grid_gets_a_convolution_that_fits():
     model = build(RecurrentDDQN, Noise(spaces.Box(0, 255, (7, 7, 3), np.uint8)), "Cnn").learn(24)
     assert type(model.q_net.features_extractor) is GridCNN and model._n_updates == 2
