@@ -16,6 +16,7 @@ from stable_baselines3.her import GoalSelectionStrategy, HerReplayBuffer
 from sb3_mrm.buffers.batches import Batch, gather, map_observations
 from sb3_mrm.buffers.her_draws import Hindsight, choose_with_hindsight
 from sb3_mrm.buffers.her_goals import PLACE, Goals
+from sb3_mrm.buffers.her_normalising import normalise
 from sb3_mrm.buffers.records import Column
 from sb3_mrm.buffers.replay import PartitionedReplayBuffer
 from sb3_mrm.buffers.settings import MAX_ENVS
@@ -229,9 +230,10 @@ class PartitionedHerReplayBuffer(PartitionedReplayBuffer, HerReplayBuffer):  # t
                 self._relabel(batch, hindsight)
         is_plain = self.device.type == "cpu" and not self._overrides_helpers
         to_tensor: Any = th.from_numpy if is_plain else self.to_torch
+        normalize_obs: Any = self._normalize_obs if self._overrides_helpers else normalise
 
         def normalised(observations: dict[str, np.ndarray]) -> Any:
-            return map_observations(to_tensor, self._normalize_obs(observations, env))
+            return map_observations(to_tensor, normalize_obs(observations, env))
 
         return Batch(
             normalised(batch.observations),

@@ -61,9 +61,23 @@ def test_each_batch_has_as_many_new_goals_as_sb3_gives_it(batch_size):
     assert is_new.reshape(10, -1).sum(axis=1).tolist() == [expected] * 10
 
 
-def test_normalised_rows_are_those_of_sb3():
+class Unclipped(VecNormalize):
+    def _normalize_obs(self, obs, obs_rms):
+        return obs - obs_rms.mean
+
+
+@pytest.mark.parametrize(
+    ("kind", "keywords"),
+    [
+        (VecNormalize, {}),
+        (VecNormalize, {"norm_obs_keys": ["desired_goal"]}),
+        (VecNormalize, {"norm_obs": False}),
+        (Unclipped, {}),
+    ],
+)
+def test_normalised_rows_are_those_of_sb3(kind, keywords):
     env = counting(2)
-    normalizer = VecNormalize(counting(2), clip_obs=1.5, clip_reward=2)
+    normalizer = kind(counting(2), clip_obs=1.5, clip_reward=2, **keywords)
     collect(normalizer, 20)
     buffers = [her(env, cls=each) for each in (HerReplayBuffer, PartitionedHerReplayBuffer)]
     collect(env, 12, *buffers)
