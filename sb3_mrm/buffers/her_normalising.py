@@ -1,4 +1,4 @@
-"""``VecNormalize.normalize_obs`` in one pass. SB3's passes and copies cost more than the rest of a large draw."""
+"""``VecNormalize.normalize_obs`` in one pass. SB3's takes longer than the rest of a large draw."""
 
 from typing import Any
 
