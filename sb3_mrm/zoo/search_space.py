@@ -103,7 +103,7 @@ def _own_setting(trial: BaseTrial, term: str, block: Block) -> dict[str, Any]:
         raise _FLAG.error(
             f"expected hyperparams, capacities, bias_correction, KEY:LOW..HIGH or KEY:A,B,C, not {term!r}."
         )
-    key = _FLAG.choose(name, types.keys() - {"n_timesteps", *SHARES}, f"setting of {block.algo}")
+    key = _FLAG.choose(name, sorted(types.keys() - {"n_timesteps", *SHARES}), f"setting of {block.algo}")
     if low == high:
         by_text = {str(choice): choice for choice in choices}
         return {key: by_text[trial.suggest_categorical(term, list(by_text))]}

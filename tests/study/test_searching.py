@@ -11,7 +11,7 @@ from stable_baselines3 import DQN
 from sb3_mrm.errors import Location
 from sb3_mrm.study.plan.study_file import read_study
 from sb3_mrm.study.run.local import LocalEngine
-from sb3_mrm.study.tune import tuning
+from sb3_mrm.study.tune import objective, tuning
 from sb3_mrm.study.tune.trials import Search
 from sb3_mrm.zoo.blocks import Block
 from sb3_mrm.zoo.manager import ModelBuilder
@@ -40,7 +40,7 @@ def no_runs(monkeypatch):
     """Scores trials by a function of their block, and skips the comparison."""
 
     def score_by(function):
-        monkeypatch.setattr(tuning, "_score", lambda engine, run, *_: function(run.block))
+        monkeypatch.setattr(objective, "_score", lambda engine, run, *_: function(run.block))
         monkeypatch.setattr(tuning, "run_missing", lambda *_: 0)
 
     return score_by

@@ -11,7 +11,7 @@ import pytest
 import yaml
 from PIL import Image
 
-from sb3_mrm.study.tune import tuning
+from sb3_mrm.study.tune import objective
 from sb3_mrm.zoo.search import open_journal
 from tests.study.helpers import TUNE, hanging_process, rows
 from tests.test_files import fill_the_disk
@@ -35,7 +35,7 @@ def test_on_pure_noise_a_search_finds_a_winner_but_claims_no_gain(command, folde
     # Training never starts, so the quotas change nothing, and the trials' scores are drawn by lot.
     (folder / "zoo.yml").write_text(ZOO_YAML.replace("learning_starts: 50", "learning_starts: 500"))
     lot = random.Random(0)
-    monkeypatch.setattr(tuning, "_score", lambda *_: lot.gauss(0, 100))
+    monkeypatch.setattr(objective, "_score", lambda *_: lot.gauss(0, 100))
     printed = command(f"{TUNE} --trials 12 --seeds 2 --search capacities bias_correction --metric auc")
     assert "tuned against start: no clear difference" in printed
     assert "tuned against uniform: no clear difference" in printed
@@ -108,7 +108,7 @@ def test_a_users_own_best_yml_is_kept(command, folder):
 
 def test_a_disk_that_fills_as_a_trial_ends_is_named(command, monkeypatch):
     with monkeypatch.context() as patched:
-        patched.setattr(tuning, "_score", lambda *_: 1.0)
+        patched.setattr(objective, "_score", lambda *_: 1.0)
         patched.setattr(optuna.Trial, "report", lambda *_: fill_the_disk(patched))
         assert "make room" in command(f"{TUNE} --trials 1 --seeds 1 --final-seeds 1", 1)
     command(f"{TUNE} --trials 1 --seeds 1 --final-seeds 1")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 
@@ -23,7 +23,10 @@ from sb3_mrm.zoo.blocks import Block
 from sb3_mrm.zoo.launcher import import_packages
 from sb3_mrm.zoo.lookup import OUR_YAMLS, find_block, known_algo, known_env
 
-PlannedTask = tuple[Plan, dict[str, Run]]  # with each arm's run, still without its seed
+
+class PlannedTask(NamedTuple):
+    plan: Plan
+    runs: dict[str, Run]  # by arm, still without their seeds
 
 
 def read_study(
@@ -170,7 +173,7 @@ def _plan_task(task: Task, arms: dict[str, tuple[Keys, Block]], gif: str | None,
         random, threshold = runs[plan.baseline].random_return(), plan.arms[0].threshold
         good = threshold if threshold is not None and threshold > random else None
         plan = replace(plan, random_return=random, good_return=good)
-    return plan, runs
+    return PlannedTask(plan, runs)
 
 
 def _protocol(keys: Keys, block: Block) -> Protocol:

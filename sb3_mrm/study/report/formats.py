@@ -18,6 +18,7 @@ _IN_LATEX = str.maketrans(
     | {sign: f"${sign}$" for sign in "<>|"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
 )
+_NO_WIDER = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
 
 
 class Table(NamedTuple):
@@ -34,16 +35,16 @@ class Table(NamedTuple):
         return "\n".join([f"**{text(self.title)}**", "", *lines, ""])
 
     def as_latex(self) -> str:
-        """A ``table`` that needs the package booktabs."""
+        """A ``table`` that shrinks to the width of the text. It needs booktabs and graphicx."""
 
         def text(cell: str) -> str:
             return re.sub(r"(?<!\w)-(?=\d)", "$-$", " ".join(cell.split()).translate(_IN_LATEX))
 
         header, *rows = (" & ".join(map(text, row)) + r" \\" for row in (self.header, *self.rows))
         columns = "l" + "r" * (len(self.header) - 1)
-        start = [r"\begin{table}", r"\centering", rf"\caption{{{text(self.title)}}}"]
+        start = [r"\begin{table}[htbp]", r"\centering", rf"\caption{{{text(self.title)}}}"]
         body = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
-        return "\n".join([*start, *body, r"\end{tabular}", r"\end{table}", ""])
+        return "\n".join([*start, _NO_WIDER + "{%", *body, r"\end{tabular}}", r"\end{table}", ""])
 
 
 def as_csv(rows: list[dict[str, Any]], *columns: str) -> str:

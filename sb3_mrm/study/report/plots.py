@@ -71,12 +71,13 @@ def mix(ax: Axes, results: Results, one: ArmResults) -> Legend:
 
 def errors(ax: Axes, results: Results, one: ArmResults) -> Legend:
     """Each partition's TD error, in the colours of ``mix``."""
-    ax.set_title(one.arm.name, parse_math=False)
-    _over_the_budget(ax, results, ylabel="mean absolute TD error")
-    return {
+    legend = {
         label: _mean_line(ax, results, [run[index] for run in one.td_errors], index)
         for index, label in enumerate(one.partitions[0])
     }
+    ax.set_title(one.arm.name, parse_math=False)
+    _over_the_budget(ax, results, ylabel="mean absolute TD error", ylim=(0, None))
+    return legend
 
 
 def iqms(ax: Axes, across: Across) -> Legend:

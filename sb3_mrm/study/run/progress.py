@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 from rich import progress
+from rich.console import Console
 from rich.text import Text
 
 
@@ -23,6 +24,7 @@ class Bars(progress.Progress):
             progress.TimeElapsedColumn(),
             progress.TimeRemainingColumn(),
             progress.TextColumn("left"),
+            console=Console(force_jupyter=False),  # where bars would need ipywidgets
             refresh_per_second=2,
             speed_estimate_period=3600,
             transient=True,

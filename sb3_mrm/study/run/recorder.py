@@ -1,6 +1,5 @@
 """The callback that watches a run. It works when an episode ends, and next to nothing in between."""
 
-import math
 import numbers
 import time
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from sb3_mrm.study.run.evaluation import Evaluator, episode_result
 
 CHECKPOINTS = 100
 _NEVER = 2**63
+_TRACKED_UPDATES = 25  # after each checkpoint, since reporting errors slows a buffer that has no priorities
 _PROGRESS_SECONDS = 0.5
 _LOSS_KEYS = ("train/loss", "train/critic_loss", "train/value_loss")
 
@@ -48,7 +48,7 @@ class Recorder(BaseCallback):
         self._checkpoint_gap = -(-protocol.budget // CHECKPOINTS)
         self._next_checkpoint = self._checkpoint_gap
         self._next_evaluation = 0 if protocol.eval_every else _NEVER
-        self._next_event = 0
+        self._next_event = self._updates_at_checkpoint = 0
 
     def update_locals(self, locals_: dict[str, Any]) -> None:
         self.locals = locals_  # the base class copies them all
@@ -107,16 +107,18 @@ class Recorder(BaseCallback):
             figures = {key: [stats.get(key) for stats in partitions] for key in ("sampled", "td_error")}
             self.checkpoints.append(moment | figures | {"logged": self._logged_numbers()})
             self._next_checkpoint = following(self._checkpoint_gap)
+            self._updates_at_checkpoint = self.model._n_updates
         if at >= self._next_evaluation:
             started = time.perf_counter()
             self.evaluations.append(moment | self.evaluator.during_training())
             self.evaluation_seconds += time.perf_counter() - started
             self._next_evaluation = following(self.protocol.eval_every)
-        # Reporting errors slows a buffer without priorities, so it is asked to for a tenth of each gap.
-        until = at - at % self._checkpoint_gap + math.ceil(self._checkpoint_gap / 10)
         if partition_stats(self.model):
-            self.model.replay_buffer.track_td_errors = at < until  # type: ignore[attr-defined]
-        self._next_event = min(self._next_checkpoint, self._next_evaluation, until if at < until else _NEVER)
+            tracks = self.model._n_updates < self._updates_at_checkpoint + _TRACKED_UPDATES
+            self.model.replay_buffer.track_td_errors = tracks  # type: ignore[attr-defined]
+        self._next_event = min(
+            self._next_checkpoint, self._next_evaluation, following(self._checkpoint_gap // 10 + 1)
+        )
 
 
 def partition_stats(model: Any) -> dict[str, dict[str, Any]]:

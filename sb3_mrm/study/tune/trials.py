@@ -43,7 +43,6 @@ class Search:
         sign: int,
         sampler_seed: int | None,
     ) -> None:
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
         warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
         self.scores, self.seeds, self.sign = scores, seeds, sign
         self.study = optuna.create_study(
