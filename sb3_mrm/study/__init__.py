@@ -66,6 +66,9 @@ def plot_study(
 
 def find_modules_here() -> None:
     """Let users name the modules in the current folder, as under ``python -m``."""
-    if str(here := Path.cwd()) not in sys.path:
-        # In a clone, the folder comes last, so that workers import the same sb3_mrm as this process has.
-        sys.path.insert(len(sys.path) if (here / "sb3_mrm").is_dir() else 0, str(here))
+    if (here := str(Path.cwd())) in sys.path:
+        return
+    if Path("sb3_mrm").is_dir():  # a clone, which workers must not import in the place of this package
+        sys.path += [str(Path(__file__).parents[2]), here]
+    else:
+        sys.path.insert(0, here)

@@ -23,7 +23,7 @@ from sb3_mrm.zoo.patches import overriding
 
 _STOCK: Any = multiprocessing.get_context("forkserver" if os.name == "posix" else "spawn")
 _LONGEST_TEMP_PATH = 60  # the server's socket lies inside, and its path must fit into 104 bytes
-_STARTING = threading.RLock()
+_STARTING = threading.RLock()  # held while a worker starts
 _progress_pipe: Any = None  # in a worker
 
 
@@ -75,7 +75,10 @@ class LocalEngine(Engine):
                     if thread not in self._pools:
                         crash.write_text("")
                         self._pools[thread] = ProcessPoolExecutor(
-                            1, context=_Context(), initializer=_begin, initargs=(self._writer, crash)
+                            1,
+                            context=_Context(),
+                            initializer=_begin,
+                            initargs=(self._writer, crash, dict(os.environ)),
                         )
                     future = self._pools[thread].submit(_attempt_here, pickled_run, key)
                 return future.result()
@@ -83,9 +86,8 @@ class LocalEngine(Engine):
                 code = "".join(re.findall(r"\{(.*)\}", str(error)))  # as in SIGSEGV(-11)
                 del self._pools[thread]
         advice = " Is memory short?" if "SIGKILL" in code else ""
-        return f"Its process died twice, with exit code {code}.{advice}\n" + textwrap.indent(
-            crash.read_text(), "  "
-        )
+        frames = textwrap.indent(crash.read_text(), "  ")
+        return f"Its process died twice, with exit code {code}.{advice}\n{frames}"
 
     def _stop(self) -> None:
         with _STARTING:
@@ -100,14 +102,14 @@ class LocalEngine(Engine):
                 self._relay(*reader.recv())
 
 
-def _begin(progress_pipe: Any, crash: Path) -> None:
+def _begin(progress_pipe: Any, crash: Path, environment: dict[str, str]) -> None:
     def end_with_parent() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
         os._exit(1)
 
     global _progress_pipe
     _progress_pipe = progress_pipe
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.update({"OMP_NUM_THREADS": "1"} | environment)  # the server's may be older
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C stops
     faulthandler.enable(crash.open("w"), all_threads=False)
     threading.Thread(target=end_with_parent, daemon=True).start()

@@ -54,6 +54,7 @@ class Recorder(BaseCallback):
         self.locals = locals_  # the base class copies them all
 
     def _on_training_start(self) -> None:
+        self._is_split = bool(partition_stats(self.model))
         self._note_due()
 
     def _on_step(self) -> bool:
@@ -104,7 +105,7 @@ class Recorder(BaseCallback):
 
         if at >= self._next_checkpoint:
             partitions = partition_stats(self.model).values()
-            figures = {key: [stats.get(key) for stats in partitions] for key in ("sampled", "td_error")}
+            figures = {key: [stats[key] for stats in partitions] for key in ("sampled", "td_error")}
             self.checkpoints.append(moment | figures | {"logged": self._logged_numbers()})
             self._next_checkpoint = following(self._checkpoint_gap)
             self._updates_at_checkpoint = self.model._n_updates
@@ -113,7 +114,7 @@ class Recorder(BaseCallback):
             self.evaluations.append(moment | self.evaluator.during_training())
             self.evaluation_seconds += time.perf_counter() - started
             self._next_evaluation = following(self.protocol.eval_every)
-        if partition_stats(self.model):
+        if self._is_split:
             tracks = self.model._n_updates < self._updates_at_checkpoint + _TRACKED_UPDATES
             self.model.replay_buffer.track_td_errors = tracks  # type: ignore[attr-defined]
         self._next_event = min(
