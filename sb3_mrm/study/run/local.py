@@ -85,7 +85,7 @@ class LocalEngine(Engine):
             except TerminatedWorkerError as error:
                 code = "".join(re.findall(r"\{(.*)\}", str(error)))  # as in SIGSEGV(-11)
                 del self._pools[thread]
-        advice = " Is memory short?" if "SIGKILL" in code else ""
+        advice = " Is memory short?" if "SIGKILL" in code else " What it printed is on the terminal."
         frames = textwrap.indent(crash.read_text(), "  ")
         return f"Its process died twice, with exit code {code}.{advice}\n{frames}"
 
