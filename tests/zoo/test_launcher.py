@@ -189,6 +189,7 @@ def test_a_trial_is_the_run_that_its_id_and_seed_train(command, folder, monkeypa
     runs, learn = [], DQN.learn
 
     def noted(model, *args, **kwargs):
+        model.replay_buffer.track_td_errors = True  # as train does for its logs
         learn(model, *args, **kwargs)
         runs.append((model.policy.parameters_to_vector().tolist(), model.replay_buffer.stats()))
 
