@@ -162,8 +162,8 @@ def noise_bytes(build: Callable[[int], ReplayBuffer], size: int) -> float:
     """In episodes of 1,000 steps."""
     frames = np.random.default_rng(0).integers(0, 256, (1004, 84, 84), np.uint8)
     frames[:3] = 0
-    episode = [(at, 0, 0.0, at == 999) for at in range(1000)]
-    return resident(build, size, Recording(frames, episode * (size * 6 // 5000)).replay)[0]
+    episode = np.array([(at, 0, 0, at == 999) for at in range(1000)])
+    return resident(build, size, Recording(frames, np.tile(episode, (size * 6 // 5000, 1))).replay)[0]
 
 
 def noise() -> None:

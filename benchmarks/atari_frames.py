@@ -23,13 +23,13 @@ gym.register_envs(ale_py)
 
 class Recording(NamedTuple):
     frames: np.ndarray  # Three of zeros come before each episode, as VecFrameStack pads.
-    steps: list[tuple[int, int, float, bool]]  # The first frame of ``obs``, the action, reward and done.
+    steps: np.ndarray  # Rows of the first frame of ``obs``, the action, reward and done.
 
     def replay(self) -> Iterator[tuple[Any, ...]]:
         """The arguments of ``add``."""
         for at, action, reward, done in self.steps:
             obs, next_obs = self.frames[None, at : at + 4], self.frames[None, at + 1 : at + 5]
-            yield obs, next_obs, np.array([action]), np.float32([reward]), np.array([done]), [{}]
+            yield obs, next_obs, np.array([action]), np.float32([reward]), np.array([done], bool), [{}]
 
 
 def scripted(game: str, ale: Any, held: int, random: np.random.Generator) -> int:
@@ -58,7 +58,7 @@ def record(game: str, policy: str, count: int) -> Recording:
         frame, reward, terminated, truncated, _ = env.step(action)
         steps.append((len(frames) - 4, action, reward, done := terminated or truncated))
         frames.append(frame[..., 0])
-    return Recording(np.stack(frames), steps)
+    return Recording(np.stack(frames), np.array(steps, np.int64))
 
 
 def recording(game: str, policy: str, count: int) -> Recording:
