@@ -81,7 +81,7 @@ class Compressor:
         _nearest_key(self.keys, frame, self._sketch)
         self.keys[key] = frame.ctypes.data, len(frame), 0, self._sketch
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[int, np.ndarray]:
         return {key: frame for key, frame in self._key_frames.items() if key}
 
     def restore(self, state: dict[int, np.ndarray]) -> None:
@@ -95,7 +95,7 @@ def _nearest_key(keys: np.ndarray, frame: np.ndarray, sketch: np.ndarray) -> int
     """Write the frame's sketch, and find the key frame with the most strips in common."""
     for strip in range(_SKETCH_BYTES):
         pixels = frame[strip * len(frame) // _SKETCH_BYTES : (strip + 1) * len(frame) // _SKETCH_BYTES]
-        total = 0
+        total = np.int64(0)
         for at in range(len(pixels)):
             total += np.int64(pixels[at]) * (2 * at + 1)
         sketch[strip] = total % 251
@@ -124,7 +124,7 @@ def _length(nibble: int, source: int, end: int) -> tuple[int, int]:
     """A length in LZ4's code, and where the block goes on."""
     length, goes_on = nibble, nibble == 15
     while goes_on and source < end:
-        more = np.int64(byte_pointer(source)[0])
+        more = int(byte_pointer(source)[0])
         length, source, goes_on = length + more, source + 1, more == 255
     return length, source
 

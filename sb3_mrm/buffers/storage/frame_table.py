@@ -1,6 +1,6 @@
 """Which frames each row is made of, and where they lie. Ctrl-C cannot split a kernel's changes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,7 +27,7 @@ class FrameTable(NamedTuple):
 
 
 @kernel
-def _count(frame: np.void, change: int, pages: np.ndarray, keys: np.ndarray) -> None:
+def _count(frame: Any, change: int, pages: Any, keys: Any) -> None:
     pages[frame.page].live += change * np.int64(frame.size)
     keys[frame.key].references += change
 
@@ -77,7 +77,7 @@ def set_rows(
         frame, each.number = table.frames[number], number
         frame.page, frame.offset, frame.size, frame.key = page, offset, each.size, each.key
         _count(frame, np.int64(1), pages, keys)
-        offset += np.int64(each.size)
+        offset += int(each.size)
     for row in range(2):
         _clear(table, ids[row], pages, keys)
         for slot, entry in enumerate(contents[row]):
@@ -114,7 +114,7 @@ def relocate(table: FrameTable, numbers: np.ndarray, place: tuple[int, int], pag
         pages[frame.page].live -= frame.size
         pages[page].live += frame.size
         frame.page, frame.offset = page, offset
-        offset += np.int64(frame.size)
+        offset += int(frame.size)
 
 
 @entry_kernel

@@ -136,10 +136,10 @@ class FrameStorage(Storage):
 
     def _encode(self, new: np.ndarray) -> bytes:
         """The bytes to store for the step's new frames. It sets their sizes and keys."""
-        pixels, blocks = self._layout.step.rows.ravel(), []
+        pixels, is_image, blocks = self._layout.step.rows.ravel(), self._layout.slots["is_image"], []
         for at, (start, slot, size, _, _) in enumerate(new.tolist()):
             block: Any = pixels[start : start + size]
-            if self._compresses and self._layout.slots.item(slot)[-1]:
+            if self._compresses and is_image[slot]:
                 block, key = self._compressor.compress(block, slot)
                 new[at] = start, slot, len(block), key, 0
             blocks.append(block)
@@ -232,17 +232,11 @@ class FrameStorage(Storage):
         copies = np.zeros(len(source._table.frames), np.int32)
         for row_id, numbers in enumerate(source._table.rows[:count]):
             step.contents[NEXT_OBS] = copies[numbers]
-            new = {
-                number: slot for slot, number in enumerate(numbers.tolist()) if number and not copies[number]
-            }
-            for at, (number, slot) in enumerate(new.items()):
-                step.new[at] = (
-                    NEXT_OBS * self._row_bytes + slots[slot]["start"],
-                    slot,
-                    slots[slot]["size"],
-                    0,
-                    0,
-                )
+            slot_of = {number: slot for slot, number in enumerate(numbers.tolist())}
+            new = [number for number in slot_of if number != NO_FRAME and not copies[number]]
+            for at, number in enumerate(new):
+                start, size, *_ = slots.item(slot_of[number])
+                step.new[at] = NEXT_OBS * self._row_bytes + start, slot_of[number], size, 0, 0
                 step.contents[NEXT_OBS, numbers == number] = ~at
             source._assemble(np.array([row_id], np.int32), 0, len(slots), step.rows[NEXT_OBS:])
             self._store((row_id, row_id), len(new))
