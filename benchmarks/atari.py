@@ -134,6 +134,7 @@ def with_means(rows: Iterable[list[float]]) -> Iterator[tuple[str, list[float]]]
 
 def random_play() -> None:
     """Targets for the mean: 450 bytes and 0.5x of the peer's; 2x its speed."""
+    apart(our_figures, GAMES[0], "scripted")  # Fills Numba's cache, since compiling takes memory.
     figures = ([apart(peer_bytes, game, "random"), *apart(our_figures, game, "random")] for game in GAMES)
     print_table(
         ["Random play", "Bytes", SMALLEST, "Ratio", "`sample(32)`, µs", FASTEST, "Speed-up", "SB3, µs"],

@@ -50,7 +50,7 @@ class FrameStorage(Storage):
         self._compresses, self._folder = compresses, folder and os.fspath(folder)
         self._row_bytes = row_bytes = sum(field.size for field in fields)
         self._spare_row = np.zeros(row_bytes, np.uint8)
-        self._until_tidy = _TIDY_EVERY
+        self._until_tidy = 0  # So that its kernel is compiled with the others, at the first step.
         self._empty(_page_bytes(row_bytes, expected_rows), list(map(likely_stack, fields)), 0)
 
     def _empty(self, page_bytes: int, stacks: list[Stack], count: int) -> None:
