@@ -14,6 +14,9 @@ envs:
   RepeatFirstEasy: {env: popgym-RepeatFirstEasy-v0, score_range: [-0.5, 1]}
   RepeatFirstMedium: {env: popgym-RepeatFirstMedium-v0, score_range: [-0.5, 1]}
   RepeatPreviousEasy: {env: popgym-RepeatPreviousEasy-v0, score_range: [-0.5, 1]}
-  NoisyPositionOnlyCartPoleMedium: {env: popgym-NoisyPositionOnlyCartPoleMedium-v0, score_range: [0.11, 1]}
+  NoisyPositionOnlyCartPoleMedium:
+    env: popgym-NoisyPositionOnlyCartPoleMedium-v0
+    score_range: [0.11, 1]
+    eval_episodes: 1000  # its returns vary widely
   RepeatPreviousMedium: {env: popgym-RepeatPreviousMedium-v0, score_range: [-0.5, 1]}
   MemoryS7: {env: MiniGrid-MemoryS7-v0, gym_packages: [minigrid]}
