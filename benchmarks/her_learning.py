@@ -90,7 +90,7 @@ def read(path: Path) -> dict[tuple[str, str, int], list[float]]:
 def with_interval(values: np.ndarray) -> str:
     """The mean, and the half-width of its 95% interval by Student's t."""
     half_width = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
-    return f"{values.mean():.2f} ± {half_width:.2f}"
+    return f"{values.mean():.3f} ± {half_width:.3f}"
 
 
 def main() -> None:
