@@ -19,4 +19,4 @@ envs:
     score_range: [0.11, 1]
     eval_episodes: 1000  # its returns vary widely
   RepeatPreviousMedium: {env: popgym-RepeatPreviousMedium-v0, score_range: [-0.5, 1]}
-  MemoryS7: {env: MiniGrid-MemoryS7-v0, gym_packages: [minigrid]}
+  MemoryS7: {env: MiniGrid-MemoryS7-v0, gym_packages: [minigrid], score_range: [0.2, 1]}
