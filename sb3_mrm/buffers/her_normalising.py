@@ -15,7 +15,7 @@ def normalise(observations: dict[str, np.ndarray], env: Any) -> dict[str, np.nda
     if env is None:
         return observations
     is_stock = all(getattr(getattr(env, name, None), "__func__", None) is own for name, own in _STOCK.items())
-    if not (is_stock and env.norm_obs and np.isscalar(env.clip_obs)):
+    if not (is_stock and env.norm_obs and isinstance(env.clip_obs, int | float)):
         return env.normalize_obs(observations)
     normalised = dict(observations)
     for key in env.norm_obs_keys:
