@@ -32,8 +32,11 @@ def rows() -> Iterator[list[str]]:
         assert sum(stats["stored"] for stats in buffer.stats().values()) == SIZE
         assert_references_add_up(buffer)
         queues = buffer._engine.queues
-        totals = [queues._leaves(partition)[0].sum() for partition in range(len(buffer.labels))]
-        np.testing.assert_allclose(queues.arrays.forest.sums[queues.arrays.rings["root"]], totals, rtol=1e-12)
+        sums, partitions = queues.arrays.page_trees.sums, range(len(buffer.labels))
+        totals = [sums[queues._leaves(queues.slots(partition))].sum() for partition in partitions]
+        np.testing.assert_allclose(
+            queues.arrays.ring_trees.sums[queues.arrays.rings["root"]], totals, rtol=1e-12
+        )
         yield [f"{check * OPERATIONS // CHECKS:,}", f"{psutil.Process().memory_info().rss / 1e6:.0f}"]
 
 
