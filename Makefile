@@ -21,7 +21,7 @@ wheel-test: .venv/installed
 	.ci/wheel-test
 
 bench: .venv-bench/installed
-	for name in buffers footprint soak algorithms dqn_speed recurrent envs study report; do \
+	for name in buffers her atari footprint pauses soak algorithms dqn_speed dqn_targets recurrent envs study report; do \
 		OMP_NUM_THREADS=1 .venv-bench/bin/python -m benchmarks.$$name || exit; done
 
 pins: .venv/installed

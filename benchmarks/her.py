@@ -1,4 +1,4 @@
-"""The time of hindsight replay beside SB3's: ``python benchmarks/her.py [sample] [add]``.
+"""The time of hindsight replay beside SB3's: ``python -m benchmarks.her [sample] [add]``.
 
 The steps have the shapes, episode length and reward of the Fetch tasks. The target for sampling is 2x.
 """
@@ -12,8 +12,8 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
-from timing import microseconds, print_table, run_tables
 
+from benchmarks.timing import microseconds, print_table, run_tables
 from sb3_mrm import PartitionedHerReplayBuffer
 
 WIDTHS = {"observation": 25, "achieved_goal": 3, "desired_goal": 3}

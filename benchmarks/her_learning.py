@@ -1,4 +1,4 @@
-"""How well stock algorithms learn from each hindsight buffer: ``python benchmarks/her_learning.py``.
+"""How well stock algorithms learn from each hindsight buffer: ``python -m benchmarks.her_learning``.
 
 Each finished run is a row of the CSV file, and is not run again. PointMaze needs gymnasium-robotics.
 """
@@ -15,8 +15,8 @@ from stable_baselines3 import DQN, SAC, HerReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import VecEnv
-from timing import print_table
 
+from benchmarks.timing import print_table
 from sb3_mrm import PartitionedHerReplayBuffer
 
 ARMS = {

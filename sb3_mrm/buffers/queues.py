@@ -24,6 +24,7 @@ from sb3_mrm.buffers.rings import (
 )
 from sb3_mrm.buffers.sampling import sum_tree
 from sb3_mrm.buffers.sampling.sum_tree import FAN
+from sb3_mrm.buffers.storage.tables import mapped_zeros
 from sb3_mrm.jit import entry_kernel
 from sb3_mrm.rules import Partitions
 
@@ -154,9 +155,14 @@ class Queues:
             2 * pages if pages * page_bytes < _QUICK_BYTES else max(2 * pages, _RESERVED_BYTES // page_bytes)
         )
         pages = min(wanted, when_full) if pages <= when_full else pages * 3 // 2
+        nodes = page_root.py_func(old, pages) + 1 if old.has_trees else 0
+        # NumPy's huge pages suit a large buffer, but small arrays would stay in its heap.
+        is_large = pages * page_bytes > 4 * _QUICK_BYTES
         new = old._replace(
-            records=np.zeros((pages << bits, self._layout.words), np.int32),
-            page_trees=sum_tree.zeros(page_root.py_func(old, pages) if old.has_trees else 0),
+            records=(np.zeros if is_large else mapped_zeros)((pages << bits, self._layout.words), np.int32),
+            page_trees=sum_tree.zeros(nodes)
+            if is_large
+            else sum_tree.Forest(*mapped_zeros((2, nodes), float)),
         )
         for target, source in zip(self._used_parts(new), self._used_parts(old), strict=True):
             target[...] = source
