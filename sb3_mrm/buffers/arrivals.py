@@ -198,7 +198,7 @@ def _holder_of_oldest(queues: QueueArrays, newest: int) -> int:
     """The recent labels tell, unless short sequences have outnumbered them."""
     labels, held = queues.recent_labels, queues.totals[RECORDS]
     if held <= min(len(labels), queues.totals[NOTED]) and queues.rings[labels[newest - held]].count:
-        return np.int64(labels[newest - held])
+        return np.int64(labels[newest - held])  # type: ignore[return-value]
     holder, earliest = 0, queues.totals[ADDED] + 1
     for partition in range(queues.rule_partitions):
         ring = queues.rings[partition]

@@ -47,7 +47,7 @@ class Engine:
         n_envs: int,
         observation_space: spaces.Space,
         columns: Sequence[Column],
-        before_first_step: Callable[[bool], None],
+        before_new_stream: Callable[[bool], None],
     ) -> None:
         self.columns = columns
         self.layout = layout = make_layout(
@@ -68,7 +68,7 @@ class Engine:
         # Only a rule that is a function can read infos.
         self._keeps_infos = layout.span > 1 and isinstance(self.labeller, FunctionLabeller)
         # Held weakly, so that a buffer's memory is freed as soon as it is dropped.
-        self._before_first_step: Any = weakref.WeakMethod(before_first_step)
+        self._before_new_stream: Any = weakref.WeakMethod(before_new_stream)
         self._awaits_first_step = True
         self._work, self._request = make_workspace(layout, 1), (1, 1)
 
@@ -105,6 +105,14 @@ class Engine:
         self.queues.arrays.quotas[:] = old.queues.arrays.quotas
         self.sampler.arrays.random_state[:] = old.sampler.arrays.random_state
 
+    def map_actions(self, change: Callable[[np.ndarray], np.ndarray]) -> None:
+        """Change every action that is held, those of the open windows too."""
+        stored = self.queues.arrays.records.view(self.record_dtype)["action"]
+        for slots in map(self.queues.slots, range(len(self.queues.arrays.rings))):
+            stored[slots] = change(stored[slots])
+        recent = self._windows.arrays.columns[..., : self.action_bytes].view(stored.dtype)
+        recent[...] = change(recent.reshape(-1, *self.columns[0].shape)).reshape(recent.shape)
+
     def new_windows(self, n_envs: int) -> Windows:
         """For another stream of steps than the envs'. Its ids must be released afterwards."""
         return Windows(n_envs, self.layout, self.pool, self.columns)
@@ -113,8 +121,8 @@ class Engine:
         """Add a step of the envs."""
         windows = self._windows
         windows.reader.read(*step)
-        if self._awaits_first_step:
-            self._before_first_step()(windows.reader.is_from_gymnasium)
+        if self._awaits_first_step or windows.reader.is_from_gymnasium != windows.holds_env_actions:
+            self._before_new_stream()(windows.reader.is_from_gymnasium)
             self._awaits_first_step = False
         self.add_read(windows, self.labeller.label)
 

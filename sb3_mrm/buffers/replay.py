@@ -12,6 +12,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from numpy.typing import ArrayLike
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
@@ -26,7 +27,7 @@ from sb3_mrm.buffers.sampling.schemes import PriorityFunction
 from sb3_mrm.buffers.sb3.samples import HOLDS_SEQUENCES
 from sb3_mrm.buffers.settings import MAX_BUFFER_SIZE, MAX_ENVS, Settings
 from sb3_mrm.buffers.steps import Infos, Observations
-from sb3_mrm.callers import caller
+from sb3_mrm.callers import caller, direct_caller
 from sb3_mrm.checks import real_number, suggestion, whole_number
 from sb3_mrm.rules import Label, Rule, Shares, resolve_partitions
 from sb3_mrm.rules.labeller import plain_label
@@ -154,7 +155,7 @@ class PartitionedReplayBuffer(DataTransfer):
             self.n_envs,
             self.observation_space,
             self._columns(),
-            self._before_first_step,
+            self._before_new_stream,
         )
 
     def _columns(self) -> list[Column]:
@@ -350,6 +351,8 @@ class PartitionedReplayBuffer(DataTransfer):
     def __setstate__(self, saved: dict[str, Any]) -> None:
         migrations.widen_records(state := saving.unpack(saved, self))
         self._from_state(state)
+        if direct_caller(self, OffPolicyAlgorithm, "load_replay_buffer"):
+            self._hold_actions(in_env_units=False)
         self._after_loading()
 
     def _rebuild(self, **changes: Any) -> None:
@@ -374,6 +377,8 @@ class PartitionedReplayBuffer(DataTransfer):
             "arguments": arguments,
             "partitions": saving.dumps(partitions, owner=self),
             "has_demonstrations": self._has_demonstrations,
+            "missing_demonstrations": self._missing_demonstrations,
+            "track_td_errors": self.track_td_errors,
             "transposed": self._units.transposed,
             "engine": self._engine.state(),
             "subclass_attributes": {k: v for k, v in vars(self).items() if k not in self._own_attributes},
@@ -384,7 +389,10 @@ class PartitionedReplayBuffer(DataTransfer):
         partitions["demonstrations"] = STORED_ALREADY if state["has_demonstrations"] else None
         PartitionedReplayBuffer.__init__(self, **state["arguments"], **partitions)
         np.random.set_state(global_random)  # Copying a buffer must not change a seeded run.
+        self._missing_demonstrations = state.get("missing_demonstrations")
+        self.track_td_errors = state.get("track_td_errors", False)
         self._units.transposed |= state["transposed"]
+        self._show_rule_the_envs_layout()
         try:
             self._engine.restore(state["engine"])
         except (ValueError, KeyError) as error:

@@ -152,11 +152,8 @@ class Windows:
         return tuple.__new__(Transition, fields)
 
     def _actions(self, unscale: Unscale | None) -> np.ndarray:
-        actions, is_scaled = (
-            self._first_actions[: self.count],
-            not (self.holds_env_actions or self.reader.is_from_gymnasium),
-        )
-        return unscale(actions) if unscale and is_scaled else actions.copy()
+        actions = self._first_actions[: self.count]
+        return unscale(actions) if unscale and not self.holds_env_actions else actions.copy()
 
     def earlier_infos(self, row: int) -> list[dict[str, Any]]:
         env, _, _, interrupted, _, length = self.arrays.summaries.item(row)

@@ -40,9 +40,9 @@ class BatchedLabeller(FunctionLabeller):
         self._seen: dict[np.dtype, _SeenLabels] = {}
 
     def label(self, arrivals: Arrivals, positions: np.ndarray) -> None:
-        self._env_view.follow_model()
+        self.env_view.follow_model()
         rows = arrivals.as_arrays(self._unscale)
-        if self._env_view.is_normalized or self._env_view.transposed:
+        if self.env_view.is_normalized or self.env_view.transposed:
             rows = self._as_the_env_saw(rows)
         if arrivals.span == 1:
             return self._ask_all(rows, positions)
@@ -59,7 +59,7 @@ class BatchedLabeller(FunctionLabeller):
                 for key, part in t.next_obs.items() if isinstance(t.next_obs, dict) else [(None, t.next_obs)]:
                     value = original if key is None else original[key]
                     part[row] = value if np.shape(value) == part.shape[1:] else np.moveaxis(value, -1, 0)
-        in_env_layout = self._env_view.in_env_layout
+        in_env_layout = self.env_view.in_env_layout
         return t._replace(obs=in_env_layout(t.obs), next_obs=in_env_layout(t.next_obs))
 
     def _ask_of_earlier_infos(self, t: Any, arrivals: Arrivals, all_answers: list[list[int]]) -> None:

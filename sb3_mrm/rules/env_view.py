@@ -45,6 +45,11 @@ class EnvView:
         if normalizer is not None and not isinstance(normalizer.venv.step_wait, _KeepsLastObs):
             normalizer.venv.step_wait = _KeepsLastObs(normalizer.venv)  # type: ignore[method-assign]
 
+    def follow_data(self, transposed: dict[str | None, tuple[int, ...]]) -> None:
+        """Take note of what stored steps tell of their env, unless a model has shown its own."""
+        if self._env is None:
+            self.transposed = transposed
+
     def in_env_layout(self, obs: Any, key: str | None = None) -> Any:
         """An observation, or an array of them."""
         if isinstance(obs, dict):

@@ -126,7 +126,7 @@ class FunctionLabeller(Labeller):
             self._unscale = lambda actions: centre + reach * actions
         self._position_of = {label: position for position, label in enumerate(labels)}
         self._prior_counts = [_PRIOR_COUNTS.get(label, 0) for label in labels]
-        self._env_view = EnvView()
+        self.env_view = EnvView()
         self.answers = np.zeros(len(labels), np.int64)  # How often the rule gave each label for a window.
 
     def state(self) -> dict[str, Any]:
@@ -136,10 +136,10 @@ class FunctionLabeller(Labeller):
         return super().with_state(self.state() | state)  # Format 1 counted no answers.
 
     def label(self, arrivals: Arrivals, positions: np.ndarray) -> None:
-        self._env_view.follow_model()
+        self.env_view.follow_model()
         transitions = arrivals.transitions(self._unscale)
         for row, t in enumerate(transitions):
-            if t.terminated or t.truncated or self._env_view.transposed:
+            if t.terminated or t.truncated or self.env_view.transposed:
                 transitions[row] = self._as_the_env_saw(t)
         if arrivals.span == 1:
             for row, transition in enumerate(transitions):
@@ -158,7 +158,7 @@ class FunctionLabeller(Labeller):
     def _as_the_env_saw(self, t: Transition) -> Transition:
         if ORIGINAL_LAST_OBS in (t.info or ()):
             t = t._replace(next_obs=copy.deepcopy(t.info[ORIGINAL_LAST_OBS]))
-        in_env_layout = self._env_view.in_env_layout
+        in_env_layout = self.env_view.in_env_layout
         return t._replace(obs=in_env_layout(t.obs), next_obs=in_env_layout(t.next_obs))
 
     def _ask_of_each_info(self, transition: Transition, arrivals: Arrivals, row: int) -> list[int]:

@@ -44,16 +44,13 @@ def resolve_partitions(
 ) -> Partitions:
     """Check a buffer's partition settings and fill in a built-in rule's defaults."""
     if has_demonstrations:
-        is_named = isinstance(quotas, Mapping) and DEMONSTRATIONS in quotas
-        of_rule = {label: 1 for label in quotas if label != DEMONSTRATIONS} or None if is_named else quotas  # type: ignore[union-attr]
-        partitions = resolve_partitions(rule, of_rule, capacities, observation_space, action_space)
-        if DEMONSTRATIONS in partitions.labels or partitions.rule_partitions == MAX_PARTITIONS:
-            raise ValueError(f"Demonstrations need a partition. Give the rule fewer than {MAX_PARTITIONS:,}.")
-        labels, shares = (*partitions.labels, DEMONSTRATIONS), (*partitions.quotas, 0.5)
-        partitions = partitions._replace(labels=labels, quotas=shares)
-        return (
-            partitions._replace(quotas=changed_quotas(partitions, shares, quotas)) if is_named else partitions
-        )  # type: ignore[arg-type]
+        if not (isinstance(quotas, Mapping) and DEMONSTRATIONS in quotas):
+            return _with_demonstrations(
+                resolve_partitions(rule, quotas, capacities, observation_space, action_space)
+            )
+        labels_alone = {label: 1 for label in quotas if label != DEMONSTRATIONS} or None
+        partitions = resolve_partitions(rule, labels_alone, capacities, observation_space, action_space, True)
+        return partitions._replace(quotas=changed_quotas(partitions, partitions.quotas, quotas))
     if isinstance(rule, str) and (make := BUILT_IN_RULES.get(rule.lower())):
         defaults = make(observation_space, action_space)
     else:
@@ -81,6 +78,12 @@ def resolve_partitions(
     quota_shares = ordered_shares("quotas", defaults.quotas if quotas is None else quotas, labels)
     options = defaults.rate_limit, defaults.follows_stream, defaults.scheme, len(labels)
     return Partitions(defaults.labeller, labels, quota_shares, capacity_shares, *options)
+
+
+def _with_demonstrations(partitions: Partitions) -> Partitions:
+    if partitions.rule_partitions == MAX_PARTITIONS:
+        raise ValueError(f"Demonstrations need a partition. Give the rule fewer than {MAX_PARTITIONS:,}.")
+    return partitions._replace(labels=(*partitions.labels, DEMONSTRATIONS), quotas=(*partitions.quotas, 0.5))
 
 
 def changed_quotas(partitions: Partitions, old: Sequence[float], given: Shares) -> tuple[float, ...]:

@@ -146,6 +146,16 @@ def test_labels_from_infos_carry_over_to_the_same_rule_and_are_refused_to_anothe
     assert steps(other.transitions(True)) == [0, 1, 2][-n_steps:]
 
 
+def test_a_rule_cannot_take_a_lost_info_for_one_without_the_key():
+    rule = {"rule": lambda t: "bump" in t.info, "quotas": {True: 1, False: 1}}
+    source, merged = make(**rule), make(**rule)
+    add(source, 0), add(source, 1, bump=1, done=True)
+    with pytest.raises(RuntimeError, match="no info"):
+        merged.extend(source.episodes())
+    merged.extend(source)
+    assert steps(merged.transitions(True)) == [1]
+
+
 def test_what_cannot_be_carried_over_is_refused():
     with pytest.raises(ValueError, match="keeps states"):
         make(sequence_length=2, state_size=3, gamma=1).extend([episode(0, 5)])
@@ -169,6 +179,8 @@ def test_what_cannot_be_carried_over_is_refused():
         ({"terminations": [1, 0, 0]}, "Split it"),
         ({"truncations": None}, "no 'truncations'"),
         ({"infos": [{}]}, "infos need"),
+        ({"infos": {"seed": np.array(3)}}, "infos need"),
+        ({"infos": [{}, None, {}]}, "list of dicts"),
     ],
 )
 def test_a_bad_episode_is_named_and_nothing_is_stored(change, message):
@@ -226,6 +238,51 @@ def test_episodes_are_in_the_envs_units_both_ways():
     rows = shown.transitions("demonstrations")
     assert_same(rows.observations["image"], buffer.observations["image"][:8, 0])
     np.testing.assert_allclose(rows.actions, buffer.actions[:8, 0], atol=1e-6)
+
+
+def test_a_rule_sees_images_in_the_envs_layout_without_a_model():
+    model = SAC("MultiInputPolicy", Camera(), buffer_size=9, replay_buffer_class=PartitionedReplayBuffer)
+    source = model.learn(3).replay_buffer
+    rule = {"rule": lambda t: t.obs["image"].shape == (36, 40, 3), "quotas": {True: 1, False: 1}}
+    for data in (source, source.episodes()):
+        buffer = PartitionedReplayBuffer(9, source.observation_space, TORQUE, **rule)
+        buffer.extend(data)
+        assert buffer.stats()[True]["stored"] == 3
+
+
+def test_only_images_are_transposed():
+    buffer = PartitionedReplayBuffer(9, spaces.Box(0, 1, (2, 3, 4)), ACTIONS)
+    with pytest.raises(ValueError, match="have shape"):
+        buffer.extend(episode(0, 1) | {"observations": np.zeros((2, 3, 4, 2))})
+
+
+@pytest.mark.parametrize("way", ["loaded", "assigned"])
+def test_actions_are_converted_between_a_gymnasium_loop_and_a_model(way, tmp_path):
+    ours = {"replay_buffer_class": PartitionedReplayBuffer, "buffer_size": 99, "learning_starts": 99}
+    window = {"rule": "uniform", "n_steps": 2, "gamma": 0.99}
+    model = SAC("MlpPolicy", "Pendulum-v1", replay_buffer_kwargs=window, **ours)
+    buffer = PartitionedReplayBuffer(99, model.observation_space, model.action_space, **window)
+    for step, torque in enumerate([2, -1, 0.5]):
+        buffer.add([[step] * 3], [[step + 1] * 3], [[torque]], [0], [False], {})
+    if way == "loaded":
+        (tmp_path / "saved.pkl").write_bytes(pickle.dumps(buffer))
+        model.load_replay_buffer(tmp_path / "saved.pkl")
+        assert model.replay_buffer.transitions("all").actions.ravel().tolist() == [1, -0.5]
+    else:
+        model.replay_buffer = buffer
+    buffer = model.learn(3).replay_buffer
+    scaled = buffer.transitions("all").actions.ravel()
+    assert scaled[:3].tolist() == [1, -0.5, 0.25]
+    buffer.add([[7] * 3], [[8] * 3], [[2]], [0], [True], {})
+    buffer.add([[9] * 3], [[10] * 3], [[2]], [0], [True], [{}])
+    actions = buffer.transitions("all").actions.ravel()
+    np.testing.assert_allclose(actions[[0, 1, 2, 3, 4, 6, 7]], [*2 * scaled, 2, 2], atol=1e-6)
+
+
+def test_whole_number_box_actions_are_never_scaled():
+    shown = episode(0, 2) | {"actions": np.array([[3], [9]])}
+    buffer = PartitionedReplayBuffer(9, COUNTER, spaces.Box(0, 9, (1,), np.int64), demonstrations=[shown])
+    assert_same(buffer.episodes(), [shown])
 
 
 def test_a_gymnasium_loop_gets_the_demonstrations_actions_as_the_env_takes_them():
@@ -297,14 +354,35 @@ def test_merging_keeps_each_demonstration_once():
     assert plain.size() == 9
 
 
+def test_merging_knows_a_demonstration_whose_actions_were_rounded():
+    both = COUNTER, spaces.Box(-0.3, 1.7, (1,), np.float32)
+    shown = episode(0, 50) | {"actions": np.random.default_rng(0).random((50, 1))}
+    first = PartitionedReplayBuffer(9, *both, demonstrations=[shown])
+    second = PartitionedReplayBuffer(9, *both, demonstrations=[shown, shown | {"actions": np.zeros((50, 1))}])
+    second.add([[9]], [[10]], [[1]], [0], [False], {})
+    first.extend(second)
+    assert first.stats()["demonstrations"]["stored"] == 100
+
+
+def test_the_end_of_a_piece_never_becomes_a_termination():
+    source = make()
+    add(source, 0, timeout=True), add(source, 5)
+    buffer = make(demonstrations=source, handle_timeout_termination=False)
+    assert buffer.transitions("demonstrations").dones.ravel().tolist() == [1, 0]
+
+
 def test_demonstrations_come_from_saved_buffers_ours_or_sb3s(tmp_path):
     for buffer in (make(100, n_envs=2), ReplayBuffer(100, COUNTER, ACTIONS, "cpu", n_envs=2)):
         played = play(buffer, 0, 20)
         (tmp_path / "saved.pkl").write_bytes(pickle.dumps(buffer))
         for source in (buffer, tmp_path / "saved.pkl", str(tmp_path / "saved")):
             assert_same(by_start(make(demonstrations=source).episodes()), by_start(played))
-    with pytest.raises(FileNotFoundError, match="There is no file"):
-        make(demonstrations=tmp_path / "typo.pkl")
+    for source in (tmp_path / "typo.pkl", "CartPole-v1.pkl", tmp_path):
+        with pytest.raises(FileNotFoundError, match=r"There is no file.*Give a list"):
+            make(demonstrations=source)
+    np.savez(tmp_path / "arrays.npz", rewards=[1])
+    with pytest.raises(ValueError, match=r"arrays\.npz is no saved buffer"):
+        make(demonstrations=tmp_path / "arrays.npz")
     with pytest.raises(ValueError, match="no episode"):
         make(demonstrations=[])
 
@@ -327,6 +405,18 @@ def test_episodes_go_to_minari_and_come_back(tmp_path, monkeypatch):
         make(demonstrations="cartpole/expert-v0")
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_rule_reads_the_text_in_a_minari_datasets_infos(tmp_path, monkeypatch):
+    minari = pytest.importorskip("minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    infos = {"hit": {"what": ["reset", "air", "wall", "air"]}}
+    buffers = [minari.data_collector.EpisodeBuffer(**episode(0, 3), infos=infos)]
+    minari.create_dataset_from_buffers("bumps-v0", buffers, observation_space=COUNTER, action_space=ACTIONS)
+    buffer = make(rule=lambda t: t.info["hit"]["what"] == "wall", quotas={True: 1, False: 1})
+    buffer.extend("bumps-v0")
+    assert steps(buffer.transitions(True)) == [1]
+
+
 def test_a_model_plays_without_its_demonstrations_but_does_not_train(tmp_path):
     settings, path = {"replay_buffer_class": PartitionedReplayBuffer}, tmp_path / "shown.pkl"
     DQN("MlpPolicy", "CartPole-v1", **settings).learn(20).save_replay_buffer(path)
@@ -338,7 +428,12 @@ def test_a_model_plays_without_its_demonstrations_but_does_not_train(tmp_path):
     assert model.predict(np.zeros(4))[0] in (0, 1)
     with pytest.raises(FileNotFoundError, match=r"shown\.pkl"):
         model.learn(5)
+    copied = pickle.loads(pickle.dumps(model.replay_buffer))
+    with pytest.raises(FileNotFoundError, match=r"shown\.pkl"):
+        copied.extend(moved)
     moved.rename(path)
+    copied.extend(path)
+    assert shown_share(copied) == 0.5 and copied.stats()["demonstrations"]["stored"] == 20
     assert model.learn(5).replay_buffer.stats()["demonstrations"]["stored"] == 20
 
 

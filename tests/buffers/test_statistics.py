@@ -1,5 +1,7 @@
 """What a buffer tells of its draws, and how it grows."""
 
+import copy
+
 import numpy as np
 import pytest
 from stable_baselines3 import DQN
@@ -43,6 +45,16 @@ def test_the_td_error_is_a_fading_mean_for_each_partition(alpha):
     buffer.update_priorities(handles[:1], [10])
     assert buffer.stats()["a"]["td_error"] == pytest.approx((0.99 * 4 + 10) / (0.99 * 2 + 1))
     assert buffer.stats()["b"]["td_error"] is None and buffer.stats()["a"]["prioritized"] == bool(alpha)
+
+
+def test_a_partition_that_is_no_longer_drawn_forgets_its_td_error():
+    buffer = fill(labelled(20, {"a": 1, "b": 1}), "ab")
+    buffer.track_td_errors = True
+    buffer.update_priorities(buffer.transitions("a").handles, [7])
+    buffer, handles = copy.deepcopy(buffer), buffer.transitions("b").handles
+    for _ in range(500):
+        buffer.update_priorities(handles, [2])
+    assert [row["td_error"] for row in buffer.stats().values()] == [None, pytest.approx(2)]
 
 
 def test_the_callback_logs_errors_without_priorities_and_changes_nothing_that_is_learned():

@@ -41,14 +41,22 @@ class Units:
 
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         self._fields, self._action_space = fields_of(observation_space), action_space
-        self.transposed: set[str | None] = (
-            set()
-        )  # The Dict keys of the images that the env has channels last.
+        self.scales_actions = (
+            isinstance(action_space, spaces.Box)
+            and action_space.is_bounded()
+            and action_space.low.dtype.kind == "f"
+        )
+        # The Dict keys of the images that the env has channels last.
+        self.transposed: set[str | None] = set()
+
+    @property
+    def transposed_shapes(self) -> dict[str | None, tuple[int, ...]]:
+        return {field.key: field.env_shape for field in self._fields if field.key in self.transposed}
 
     def convert_actions(self, actions: np.ndarray, is_scaled: bool, to_scaled: bool) -> np.ndarray:
-        space = self._action_space
-        if is_scaled == to_scaled or not (isinstance(space, spaces.Box) and space.is_bounded()):
+        if is_scaled == to_scaled or not self.scales_actions:
             return actions
+        space: Any = self._action_space
         low, span = space.low, space.high - space.low
         return (
             2 * (actions - low) / np.where(span, span, 1) - 1
@@ -56,10 +64,15 @@ class Units:
             else low + 0.5 * (actions + 1) * span
         )
 
+    def same_actions(self, one: Episode, other: Episode) -> bool:
+        """Apart from the rounding that scaling brings."""
+        first, second = (self.convert_actions(each.actions, each.is_scaled, True) for each in (one, other))
+        return np.allclose(first, second, rtol=0, atol=1e-5 if self.scales_actions else 0)
+
     def to_env(self, episode: Episode) -> dict[str, Any]:
         mapping = episode.as_mapping()
         parts = self._by_key(mapping["observations"])
-        for key in self.transposed:
+        for key in self.transposed_shapes:
             parts[key] = np.ascontiguousarray(np.moveaxis(parts[key], 1, -1))
         actions = self.convert_actions(episode.actions, episode.is_scaled, to_scaled=False)
         return mapping | {
@@ -69,7 +82,7 @@ class Units:
 
     def from_env(self, given: Any) -> Episode:
         """Check a mapping, or one of Minari's objects, against the spaces."""
-        entries = (
+        entries: Mapping[str, Any] = (
             given
             if isinstance(given, Mapping)
             else {key: getattr(given, key, None) for key in (*_KEYS, "infos")}
@@ -114,7 +127,8 @@ class Units:
             raise ValueError(
                 f"Its {steps} steps need {steps + 1} {name}. Add the one that the last step led to."
             )
-        is_channels_last = len(shape) == 3 and values.shape[1:] == (*shape[1:], shape[0])
+        is_image = len(shape) == 3 and field.dtype == np.uint8
+        is_channels_last = is_image and values.shape[1:] == (*shape[1:], shape[0])
         if is_channels_last and (field.key in self.transposed or values.shape[1:] != shape):
             values = np.moveaxis(values, -1, 1)
             self.transposed.add(field.key)
@@ -126,13 +140,11 @@ class Units:
         if isinstance(space, spaces.Box):
             slack = 1e-5 * np.maximum(abs(space.low), abs(space.high))  # For rounding.
             low, high = space.low - slack, space.high + slack
+        elif isinstance(space, spaces.MultiBinary):
+            low, high = 0, 1
         else:
-            low = getattr(space, "start", 0)
-            high = low + (
-                1
-                if isinstance(space, spaces.MultiBinary)
-                else getattr(space, "nvec", getattr(space, "n", 0)) - 1
-            )
+            low = space.start
+            high = low + (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
         if not ((low <= actions) & (actions <= high)).all():
             raise ValueError(
                 f"Its actions lie outside {space}. Give those that the env took, clipped as it clips."
@@ -154,21 +166,30 @@ def _array(name: str, values: Any, shape: tuple[int, ...], dtype: Any) -> np.nda
 
 def _infos_by_step(infos: Any, steps: int) -> list[dict[str, Any]] | None:
     """Minari keeps a dict of arrays, and their first entries may be the reset's."""
-    if infos is None or not len(infos):
+    if infos is None or (np.iterable(infos) and not len(infos)):
         return None
     if isinstance(infos, Mapping):
         columns = {
             key: _infos_by_step(column, steps) or [{}] * steps
             if isinstance(column, Mapping)
-            else _last(column, steps)
+            else map(_as_given, _last(column, steps))
             for key, column in infos.items()
         }
         return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+    if not all(isinstance(each, Mapping) for each in _last(infos, steps)):
+        raise ValueError(
+            "Its infos must be a list of dicts or a dict of arrays. Mend them or leave them out."
+        )
     return list(_last(infos, steps))
 
 
+def _as_given(value: Any) -> Any:
+    """Minari's files give text back as bytes, which would equal none of a rule's strings."""
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+
+
 def _last(values: Any, steps: int) -> Any:
-    if np.isscalar(values) or len(values) not in (steps, steps + 1):
+    if isinstance(values, str) or not np.iterable(values) or len(values) not in (steps, steps + 1):
         raise ValueError(
             f"Its infos need an entry for each of its {steps} steps. Mend them or leave them out."
         )

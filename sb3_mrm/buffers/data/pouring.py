@@ -15,6 +15,7 @@ from sb3_mrm.buffers.records import TERMINATED
 from sb3_mrm.buffers.sb3.rows import steps_of
 from sb3_mrm.buffers.windows import Windows
 from sb3_mrm.rules import Arrivals
+from sb3_mrm.rules.env_view import ORIGINAL_LAST_OBS
 
 Extras = Mapping[str, np.ndarray]  # By column, a row for each step of an episode.
 _TURN = 256  # Steps. Episodes that ran side by side take turns, so that the rows stay near their time order.
@@ -30,6 +31,9 @@ class _NoInfo(dict[str, Any]):
 
     def __missing__(self, key: str) -> NoReturn:
         raise MissingInfoError(f"these steps have no info[{key!r}]: give each episode its 'infos'")
+
+    def __contains__(self, key: Any) -> bool:
+        return key != ORIGINAL_LAST_OBS and (super().__contains__(key) or self.__missing__(key))
 
     def get(self, key: str, default: Any = None) -> Any:
         return self[key]

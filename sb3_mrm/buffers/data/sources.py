@@ -1,6 +1,8 @@
 """Finds the episodes in whatever a user has them in."""
 
 import os
+import pickle
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from stable_baselines3.common.save_util import load_from_pkl
 from sb3_mrm.buffers.data.episode import Episode, Units
 from sb3_mrm.extras import require
 
+_MINARI_ID = re.compile(r"\w[-\w/]*-v[0-9]+")
 _KINDS = "a list of episodes, a Minari dataset or its id, a replay buffer, or the path of one of these"
 
 
@@ -20,15 +23,18 @@ def open_source(source: Any) -> Any:
     path = Path(source).expanduser()
     for file in (path, Path(f"{path}.pkl")):  # SB3 adds the suffix when it saves.
         if file.is_file():
-            return load_from_pkl(file)
-    missing = f"There is no file {str(source)!r}"
-    if not path.is_dir() and (not isinstance(source, str) or "-v" not in path.name):
+            try:
+                return load_from_pkl(file)
+            except (pickle.UnpicklingError, EOFError) as error:
+                raise ValueError(f"{file} is no saved buffer, or is damaged. Give {_KINDS}.") from error
+    for folder in (path / "data", path):
+        if (folder / "metadata.json").is_file():
+            return require("minari", "minari").MinariDataset(folder)
+    missing = f"There is no file or dataset's folder {str(source)!r}"
+    if not (isinstance(source, str) and _MINARI_ID.fullmatch(source)):
         raise FileNotFoundError(f"{missing}. Give {_KINDS}.")
-    minari = require("minari", "minari")
-    if path.is_dir():
-        return minari.MinariDataset(path / "data" if (path / "data").is_dir() else path)
     try:
-        return minari.load_dataset(source)
+        return require("minari", "minari").load_dataset(source)
     except FileNotFoundError:
         raise FileNotFoundError(
             f"{missing}, and no such Minari dataset on this machine. "

@@ -1,6 +1,7 @@
 """The buffer's methods for data in and out: demonstrations, ``extend`` and ``episodes``."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -8,14 +9,16 @@ from typing import Any
 import numpy as np
 import psutil
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_mrm.buffers.data.episode import Episode, Units
 from sb3_mrm.buffers.data.pouring import Extras, MissingInfoError, ask_rule_first, pour_episodes, pour_rows
 from sb3_mrm.buffers.data.sources import checked_episodes, open_source
 from sb3_mrm.buffers.data.stored import stored_episodes
+from sb3_mrm.buffers.records import TRUNCATED
 from sb3_mrm.buffers.sb3.fit import _fingerprint
 from sb3_mrm.buffers.sb3.samples import SB3Samples
-from sb3_mrm.callers import is_loading_a_model
+from sb3_mrm.callers import caller, is_loading_a_model
 from sb3_mrm.rules.env_view import transposed_images
 from sb3_mrm.rules.labeller import FunctionLabeller
 
@@ -57,19 +60,31 @@ class DataTransfer(SB3Samples):
             )
         self._pour([each._replace(is_demonstration=True) for each in episodes])
 
-    def _before_first_step(self, is_from_gymnasium: bool) -> None:
-        """Only now is it known whether the actions come scaled, and what the model's env looks like."""
-        self._units.transposed.update(transposed_images())
+    def _add_missing_demonstrations(self) -> None:
+        """Before any other row, since a draw counts on them."""
         if self._missing_demonstrations is not None:
             self._add_demonstrations(self._missing_demonstrations)
             self._missing_demonstrations = None
+
+    def _before_new_stream(self, is_from_gymnasium: bool) -> None:
+        """Only now is it known whether the actions come scaled, and what the model's env looks like."""
+        self._units.transposed.update(transposed_images())
+        self._add_missing_demonstrations()
+        # A loop of the user's own that has added Gymnasium's steps keeps their units, whatever form it uses.
+        if is_from_gymnasium or caller(OffPolicyAlgorithm, "collect_rollouts"):
+            self._hold_actions(in_env_units=is_from_gymnasium)
+
+    def _hold_actions(self, in_env_units: bool) -> None:
         engine = self._engine
-        actions = engine.queues.arrays.records.view(engine.record_dtype)["action"]
-        for slots in map(engine.queues.slots, range(len(self.labels))):
-            actions[slots] = self._units.convert_actions(
-                actions[slots], not engine.holds_env_actions, not is_from_gymnasium
+        if engine.holds_env_actions != in_env_units and self._units.scales_actions:
+            engine.map_actions(
+                partial(self._units.convert_actions, is_scaled=in_env_units, to_scaled=not in_env_units)
             )
-        engine.holds_env_actions = is_from_gymnasium
+        engine.holds_env_actions = in_env_units
+
+    def _show_rule_the_envs_layout(self) -> None:
+        if isinstance(labeller := self._engine.labeller, FunctionLabeller):
+            labeller.env_view.follow_data(self._units.transposed_shapes)
 
     def episodes(self) -> list[dict[str, Any]]:
         """Every stored step, as episodes in Minari's layout and the env's units.
@@ -114,6 +129,7 @@ class DataTransfer(SB3Samples):
         if isinstance(source, ReplayBuffer):
             self._check_spaces(source)
         with self._engine_lock:
+            self._add_missing_demonstrations()
             if isinstance(source, DataTransfer):
                 self._extend_from_ours(source)
             elif isinstance(source, ReplayBuffer) and not self._extra_columns():
@@ -141,15 +157,17 @@ class DataTransfer(SB3Samples):
         if not isinstance(source, DataTransfer):
             from sb3_mrm.buffers.replay import PartitionedReplayBuffer  # It derives from this class.
 
-            spaces, rows, global_random = (
-                (source.observation_space, source.action_space),
-                source,
-                np.random.get_state(),
-            )
+            rows, global_random = source, np.random.get_state()
+            spaces = rows.observation_space, rows.action_space
             source = PartitionedReplayBuffer(rows.buffer_size * rows.n_envs, *spaces, "cpu", rule="uniform")
             np.random.set_state(global_random)
             source.extend(rows)
-        return source.episodes()
+        with source._engine_lock:
+            episodes = source.episodes()
+            if not self.handle_timeout_termination:  # A piece's end must not become a termination.
+                for episode, stored in zip(episodes, source._stored_episodes(), strict=True):
+                    episode["truncations"] &= stored.ending == TRUNCATED
+        return episodes
 
     def _extend_from_ours(self, source: "DataTransfer") -> None:
         """The rule is asked again, unless it reads infos. Then the labels carry over."""
@@ -173,14 +191,17 @@ class DataTransfer(SB3Samples):
     def _new_to_us(self, source: "DataTransfer", labelled: bool) -> list[Episode]:
         """The source's episodes. Its demonstrations join ours, if we have any and not these already."""
         self._units.transposed |= source._units.transposed
-        held = {_identity(each) for each in self._demonstrations()}
+        held = defaultdict[bytes, list[Episode]](list)
+        for episode in self._demonstrations():
+            held[_digest(episode)].append(episode)
         positions = np.array(
             [self.labels.index(each) if each in self.labels else -1 for each in source.labels]
         )
         episodes = []
         for episode in source._stored_episodes(labelled):
             if episode.is_demonstration and self._has_demonstrations:
-                episodes += [] if _identity(episode) in held else [episode]
+                if not any(self._units.same_actions(episode, each) for each in held[_digest(episode)]):
+                    episodes.append(episode)
             else:
                 known = positions[episode.partitions] if labelled and not episode.is_demonstration else None
                 episodes.append(episode._replace(partitions=known, is_demonstration=False))
@@ -206,6 +227,7 @@ class DataTransfer(SB3Samples):
             )
             for each in episodes
         ]
+        self._show_rule_the_envs_layout()
         pour = partial(pour_episodes, episodes, list(map(self._checked_extras, episodes)))
         if isinstance(engine.labeller, FunctionLabeller) and any(
             each.partitions is None for each in episodes
@@ -238,9 +260,8 @@ class DataTransfer(SB3Samples):
         return None
 
 
-def _identity(episode: Episode) -> bytes:
+def _digest(episode: Episode) -> bytes:
+    """Of all but the actions, which scaling rounds."""
     observations = episode.observations(slice(None))
     parts = observations.values() if isinstance(observations, dict) else [observations]
-    return hashlib.sha256(
-        b"".join(each.tobytes() for each in (*parts, episode.actions, episode.rewards))
-    ).digest()
+    return hashlib.sha256(b"".join(each.tobytes() for each in (*parts, episode.rewards))).digest()

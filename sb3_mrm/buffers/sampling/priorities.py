@@ -25,6 +25,7 @@ OPEN_WINDOW = -1  # The handle and partition of a row served before any window h
 _INT64 = np.dtype(np.int64)
 _SMALLEST_ERROR, _LARGEST_ERROR = 1e-30, 1e100
 _REPORTS_AVERAGED = 100
+_FORGOTTEN_COUNT = 0.01  # Rows. Both sums fade alike, so their ratio would outlast its errors.
 _OK, _BAD_PRIORITY, _BAD_HANDLE = range(3)
 _NOT_HANDLES = (
     "handles holds a value that this buffer never gave out. Pass the handles of a batch from draw(). "
@@ -122,8 +123,9 @@ def _update(
                 return _BAD_HANDLE
 
     for ring in rings:
-        ring.recent_errors *= FADING
-        ring.recent_error_count *= FADING
+        fading = FADING if ring.recent_error_count > _FORGOTTEN_COUNT else 0.0
+        ring.recent_errors *= fading
+        ring.recent_error_count *= fading
     for row in range(len(handles)):
         if handles[row] != OPEN_WINDOW:
             ring = rings[np.uintp(handles[row] % MAX_PARTITIONS)]
