@@ -166,7 +166,7 @@ def _array(name: str, values: Any, shape: tuple[int, ...], dtype: Any) -> np.nda
 
 def _infos_by_step(infos: Any, steps: int) -> list[dict[str, Any]] | None:
     """Minari keeps a dict of arrays, and their first entries may be the reset's."""
-    if infos is None or (np.iterable(infos) and not len(infos)):
+    if infos is None or (isinstance(infos, Mapping | list | tuple) and not infos):
         return None
     if isinstance(infos, Mapping):
         columns = {
@@ -189,7 +189,8 @@ def _as_given(value: Any) -> Any:
 
 
 def _last(values: Any, steps: int) -> Any:
-    if isinstance(values, str) or not np.iterable(values) or len(values) not in (steps, steps + 1):
+    is_series = np.iterable(values) and not isinstance(values, str)
+    if not is_series or len(values) not in (steps, steps + 1):
         raise ValueError(
             f"Its infos need an entry for each of its {steps} steps. Mend them or leave them out."
         )

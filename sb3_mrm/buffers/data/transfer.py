@@ -71,7 +71,7 @@ class DataTransfer(SB3Samples):
         self._units.transposed.update(transposed_images())
         self._add_missing_demonstrations()
         # A loop of the user's own that has added Gymnasium's steps keeps their units, whatever form it uses.
-        if is_from_gymnasium or caller(OffPolicyAlgorithm, "collect_rollouts"):
+        if is_from_gymnasium or caller(OffPolicyAlgorithm, "collect_rollouts") is not None:
             self._hold_actions(in_env_units=is_from_gymnasium)
 
     def _hold_actions(self, in_env_units: bool) -> None:
