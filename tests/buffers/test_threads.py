@@ -72,7 +72,7 @@ def test_an_add_waits_for_a_save_to_end_even_if_it_fails(pickler, threads):
 
     class Slow(io.BytesIO):
         def write(self, data):
-            if memoryview(data).nbytes > 10**6:
+            if memoryview(data).nbytes >= 2**18:  # A span of the observations.
                 jobs.append(threads.submit(add_steps, buffer, 100, 60))
                 assert not wait(jobs, 0.05).done
             return super().write(data)
