@@ -1,5 +1,6 @@
 """Imports of optional dependencies."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -7,7 +8,13 @@ from types import ModuleType
 
 from gymnasium.error import DependencyNotInstalled
 
-_EXTRA_OF = {"Box2D": "box2d", "pygame": "render", "MuJoCo": "tasks"}
+# By the library's name, as a failed import or the first word of Gymnasium's or SB3's message gives it.
+_EXTRA_OF = {
+    "box2d": "box2d",
+    "pygame": "render",
+    **dict.fromkeys(["mujoco", "minigrid", "popgym"], "tasks"),
+    **dict.fromkeys(["ale_py", "cv2", "opencv"], "atari"),
+}
 
 
 class MissingExtraError(ImportError):
@@ -29,14 +36,19 @@ def naming_extras() -> Iterator[None]:
         yield
     except Exception as error:
         for link in (error, error.__cause__):
-            for library, extra in _EXTRA_OF.items():
-                if isinstance(link, DependencyNotInstalled) and str(link).startswith(library):
-                    raise _missing(library, extra) from error
-            if isinstance(link, ModuleNotFoundError) and link.name == "minigrid":
-                raise _missing(link.name, "tasks") from error
+            if (library := _library_missed(link)).lower() in _EXTRA_OF:
+                raise _missing(library, _EXTRA_OF[library.lower()]) from error
             if isinstance(link, MissingExtraError):
                 raise link from None
         raise
+
+
+def _library_missed(error: BaseException | None) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return error.name or ""
+    if isinstance(error, DependencyNotInstalled | AssertionError) and "not installed" in str(error):
+        return re.split(r"\W", str(error))[0]
+    return ""
 
 
 def _missing(library: str | None, extra: str) -> MissingExtraError:

@@ -109,6 +109,9 @@ class StudyFolder:
         current = {arm.fingerprint for plan in plans for arm in plan.arms}
         return sum(path.name.partition("-")[0] not in current for path in self._runs.glob("*.json"))
 
+    def is_in_format_1(self) -> bool:
+        return "plan" in (_read(self._plan) or {})
+
     def _stored_plans(self) -> list[dict[str, Any]]:
         stored = _read(self._plan) or {}
         if "plan" in stored:  # format 1 has one plan, and one rival for an arm

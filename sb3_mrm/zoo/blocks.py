@@ -74,6 +74,10 @@ class Block:
     def is_prioritized(self) -> bool:
         return sb3_mrm.PrioritizedReplayBuffer in getattr(self.buffer_class, "__mro__", ())
 
+    @property
+    def has_hindsight(self) -> bool:
+        return "n_sampled_goal" in parameters(self.buffer_class)
+
     def override(self, changes: object, location: Location) -> "Block":
         """A block with ``changes`` checked and laid over this one, each key replacing the old value."""
         new, locations = _checked(changes, setting_types(self.algo), location, f"setting of {self.algo}")

@@ -1,5 +1,6 @@
 """Finds what a user named: an algorithm, an env, and their block."""
 
+import re
 import runpy
 from importlib import import_module
 from pathlib import Path
@@ -11,6 +12,7 @@ from rl_zoo3 import exp_manager
 
 from sb3_mrm import hyperparams
 from sb3_mrm.errors import Location, normalized
+from sb3_mrm.extras import require
 from sb3_mrm.yaml_files import read_yaml
 from sb3_mrm.zoo import atari, register_algorithms
 from sb3_mrm.zoo.blocks import Block, setting_types
@@ -18,6 +20,12 @@ from sb3_mrm.zoo.blocks import Block, setting_types
 OUR_YAMLS = Path(hyperparams.__file__).parent
 _ZOO_YAMLS = Path(rl_zoo3.__file__).parent / "hyperparams"
 _DQN_FAMILY = ("dqn", "mrm_dqn", "qmix_dqn")
+# Ids that exist only once a library is imported, with that library and its extra.
+_SUITES = {
+    r"^ALE/|NoFrameskip-v\d$": ("ale_py", "atari"),
+    r"^(MiniGrid|BabyAI)-": ("minigrid", "tasks"),
+    r"^popgym-": ("popgym", "tasks"),
+}
 
 
 def known_algo(name: object, location: Location) -> str:
@@ -26,6 +34,9 @@ def known_algo(name: object, location: Location) -> str:
 
 
 def known_env(name: object, location: Location) -> str:
+    for pattern, (library, extra) in _SUITES.items():
+        if re.search(pattern, str(name), re.IGNORECASE) and name not in gym.registry:
+            require(library, extra)
     advice = "For an env of your own, name the module that registers it with --gym-packages."
     return location.choose(name, gym.registry, "env", advice)
 

@@ -37,9 +37,8 @@ class Space:
         return quota_params({label_text(label): share for label, share in quotas.items()})
 
     def suggest_shares(self, trial: BaseTrial, key: str = "quotas") -> dict[Any, float]:
-        labels = [
-            text for text in self.labels if key == "quotas" or text != DEMONSTRATIONS
-        ]  # they take no space
+        # Demonstrations have a quota, but no capacity.
+        labels = [text for text in self.labels if key == "quotas" or text != DEMONSTRATIONS]
         return {
             self.labels[text]: share for text, share in suggest_quotas(trial, labels, SHARES[key]).items()
         }
@@ -72,10 +71,7 @@ class Space:
         return self._zoo_samplers.get(algo) or self._zoo_samplers[_SEARCHED_LIKE[algo]]
 
     def _zoo_settings(self, trial: BaseTrial, block: Block) -> dict[str, Any]:
-        her = {
-            "using_her_replay_buffer": "n_sampled_goal" in parameters(block.buffer_class),
-            "her_kwargs": {},
-        }
+        her = {"using_her_replay_buffer": block.has_hindsight, "her_kwargs": {}}
         sampled = self.zoo_sampler(block.algo)(trial, 1, block.values.get("n_envs", 1), her)
         if "noise_type" in trial.params:  # a block describes its noise, and holds no object
             sampled.pop("action_noise", None)

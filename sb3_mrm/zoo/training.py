@@ -3,7 +3,6 @@
 import os
 import pickle
 import shutil
-from importlib.util import find_spec
 from pathlib import Path
 from pprint import pprint
 from types import SimpleNamespace
@@ -18,6 +17,7 @@ from stable_baselines3.common.vec_env import VecEnv
 import sb3_mrm
 from sb3_mrm.dqn.loop import epsilon_schedule
 from sb3_mrm.errors import Location
+from sb3_mrm.extras import require
 from sb3_mrm.files import reading, remove_partial_files
 from sb3_mrm.zoo import checkpoints, resuming
 from sb3_mrm.zoo.lookup import find_block
@@ -31,8 +31,8 @@ class TrainingManager(OptimizingManager):
     interrupted = False
 
     def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:
-        if self.tensorboard_log and not self.optimize_hyperparameters and find_spec("tensorboard") is None:
-            raise Location("--tensorboard-log").error("this needs TensorBoard. Run: pip install tensorboard")
+        if self.tensorboard_log and not self.optimize_hyperparameters:
+            require("tensorboard", "study")
         for folder in Path(self.log_path).glob(f"{self.env_name}_*/**/"):  # no run saves there again
             remove_partial_files(folder)
         self._saved_as: dict[str, object] = {}
@@ -90,6 +90,9 @@ class TrainingManager(OptimizingManager):
                 model.learn(*args, **kwargs)
             except KeyboardInterrupt:  # which the Zoo would swallow
                 self.interrupted = True
+            finally:
+                # The Zoo ends its first callback even if it never began, which would hide the cause.
+                self.callbacks = [one for one in self.callbacks if hasattr(one, "model")]
 
         updates = model._n_updates
         super().learn(cast(BaseAlgorithm, SimpleNamespace(learn=learn, env=model.env, policy=model.policy)))

@@ -1,5 +1,6 @@
 """What counts as an episode, under wrappers that end one early and under algorithms of other kinds."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -70,6 +71,23 @@ def test_a_wrapper_may_end_the_episodes(budget):
     )
     assert record["final"]["return"] == [50] * 20
     assert (record["episodes"]["return"], record["steps"]) == ([50] * 3, 150)
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "is_reused"),
+    [
+        (LIVES, False),
+        ({"gymnasium.wrappers.TimeLimit": {"max_episode_steps": 50}}, False),
+        ({"gymnasium.wrappers.FrameStackObservation": {"stack_size": 2}}, True),
+        ("gymnasium.wrappers.FlattenObservation", True),
+    ],
+)
+def test_runs_that_the_first_release_may_have_mismeasured_are_not_reused(folder, wrapper, is_reused):
+    wrappers = [wrapper, "gymnasium.wrappers.FlattenObservation"]
+    study = {"env": "Game-v0", "conf": "none", "steps": 9, "arms": {"one": SMALL | {"env_wrapper": wrappers}}}
+    ((_, runs),) = read_study(study, {}, None, "cpu")
+    released = replace(runs["one"], sources={})  # it knew no source but the user's modules
+    assert (runs["one"].fingerprint == released.fingerprint) == is_reused
 
 
 def test_an_episode_that_is_cut_has_the_envs_own_rewards_too():

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from gymnasium.wrappers import FlattenObservation
 from matplotlib.figure import Figure
 from scipy import stats
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -73,7 +74,8 @@ def test_functions_in_a_mapping_are_told_apart_by_their_code(folder):
 
 
 def test_a_study_keeps_models_that_enjoy_plays_and_tensorboard_logs(command, folder):
-    arms = {"../a $b^{$": {"normalize": True, "env_kwargs": {"pay": 7}}}
+    wrapping = {"env_wrapper": [FlattenObservation], "frame_stack": None}
+    arms = {"../a $b^{$": {"normalize": True, "env_kwargs": {"pay": 7}} | wrapping}
     study = BRIDGE | {"seeds": 1, "eval_every": 100, "arms": arms}
     first = run_study(study, "out")
     pd.testing.assert_frame_equal(first, pd.read_csv("out/runs.csv"), check_dtype=False)
@@ -152,6 +154,7 @@ def test_text_stays_text_in_markdown_and_latex():
     assert (
         table.as_markdown().splitlines()[-1] == r"| \[a\](b)\| \<i\>\$x\_1^2\$ \& \\input{\~} | -3 ± 1e-05 |"
     )
+    assert "a-{}-{}-b,{},c" in Table("a---b,,c", ["arm"], []).as_latex()
     assert r"\caption{100\% of \#1}" in table.as_latex()
     assert (
         r"{[}a{]}(b)$|$ $<$i$>$\$x\_1\textasciicircum{}2\$ \& \textbackslash{}input\{\textasciitilde{}\}"

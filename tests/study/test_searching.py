@@ -9,6 +9,7 @@ from optuna.trial import TrialState
 from stable_baselines3 import DQN
 
 from sb3_mrm.errors import Location
+from sb3_mrm.study.plan.buffer_arms import RuleFlags
 from sb3_mrm.study.plan.study_file import read_study
 from sb3_mrm.study.run.local import LocalEngine
 from sb3_mrm.study.tune import objective, tuning
@@ -167,6 +168,28 @@ def test_every_default_arm_keeps_the_demonstrations_and_new_ones_mean_new_runs(c
     start, other = rows("out/trials.csv")
     assert (start["quota other"], start["quota demonstrations"]) == ("0.6", "0.2")
     assert other["quota demonstrations"] != "0.2" and "capacity demonstrations" not in other
+
+
+@pytest.mark.parametrize(
+    "flags", [RuleFlags("signs"), RuleFlags(None, ["terminal:1", "rare_reward:1", "other:2"])]
+)
+def test_another_rule_or_mix_leaves_the_demonstrations_their_share_in_every_arm(folder, flags):
+    DQN("MlpPolicy", "CartPole-v1", buffer_size=9, learning_starts=99).learn(4).save_replay_buffer("shown")
+    buffer = {"demonstrations": "shown", "rule": "outcome", "quotas": {"demonstrations": 0.2}}
+    block = {"buffer_size": 99, "replay_buffer_class": "PartitionedReplayBuffer"}
+    study = {"env": "CartPole-v1", "steps": 9, "hyperparams": block | {"replay_buffer_kwargs": buffer}}
+    ((_, runs),) = read_study(study, {}, None, "cpu", flags)
+    stats = [ModelBuilder(run.block, 0, "cpu").build().replay_buffer.stats() for run in runs.values()]
+    assert [one["demonstrations"]["quota"] for one in stats] == pytest.approx([0.2] * 3)
+    assert not flags.quotas or stats[2]["other"]["quota"] == pytest.approx(0.4)
+
+
+def test_every_default_arm_keeps_the_storage_settings(folder):
+    buffer = {"storage_dir": "rows", "compression": "auto"}
+    block = {"buffer_size": 99, "replay_buffer_class": "PartitionedReplayBuffer"}
+    study = {"env": "CartPole-v1", "steps": 9, "hyperparams": block | {"replay_buffer_kwargs": buffer}}
+    ((_, runs),) = read_study(study, {}, None, "cpu")
+    assert [buffer.items() <= run.block.buffer_kwargs.items() for run in runs.values()] == [True] * 3
 
 
 def test_tqc_takes_every_default_arm(folder):

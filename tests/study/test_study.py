@@ -18,6 +18,7 @@ from stable_baselines3.common.monitor import load_results
 
 from sb3_mrm.study.folder import StudyFolder
 from sb3_mrm.study.plan.study_file import read_study
+from sb3_mrm.study.report.results import read_results
 from tests.study.helpers import STUDY, hanging_process, records, rows, wait_for
 from tests.zoo.workspace import SCRIPT
 
@@ -275,6 +276,15 @@ def test_a_damaged_plan_and_a_killed_write_are_cleared_up(command, folder):
 @pytest.mark.skipif(th.cuda.is_available(), reason="needs a machine without a GPU")
 def test_a_missing_device_is_not_replaced(command):
     assert "finds no cuda" in command("study study.yml --out out --seeds 1 --device cuda", 1)
+
+
+def test_the_report_on_a_folder_of_format_1_doubts_its_wrapped_runs(folder):
+    shutil.copytree(Path(__file__).with_name("format_1"), "old")
+    stored = json.loads((plan := folder / "old/study.json").read_text())
+    assert "mismeasured" not in str(read_results(plan.parent)[0].caveats())
+    stored["plan"]["arms"][0]["settings"]["env_wrapper"] = ["AtariWrapper"]
+    plan.write_text(json.dumps(stored))
+    assert "mismeasured" in str(read_results(plan.parent)[0].caveats())
 
 
 def test_a_folder_of_format_1_opens(command, folder):

@@ -14,6 +14,7 @@ from stable_baselines3 import DQN, TD3
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_mrm import PartitionedReplayBuffer
+from sb3_mrm.zoo import register
 from sb3_mrm.zoo.lookup import OUR_YAMLS
 from sb3_mrm.zoo.search import open_journal
 from tests.test_files import fill_the_disk
@@ -203,7 +204,8 @@ def test_a_trial_is_the_run_that_its_id_and_seed_train(command, folder, monkeypa
     assert runs[0] != runs[1] == runs[2]
 
 
-def test_a_trial_and_its_id_agree_on_the_noise_and_on_hindsight(command, folder, monkeypatch):
+@pytest.mark.parametrize("buffer", ["HerReplayBuffer", "PartitionedHerReplayBuffer"])
+def test_a_trial_and_its_id_agree_on_the_noise_and_on_hindsight(command, folder, monkeypatch, buffer):
     runs = []
 
     def learn(model, *_, **__):
@@ -213,7 +215,7 @@ def test_a_trial_and_its_id_agree_on_the_noise_and_on_hindsight(command, folder,
     monkeypatch.setattr(TD3, "learn", learn)
     entry_point = "stable_baselines3.common.envs:BitFlippingEnv"
     monkeypatch.setitem(gym.registry, "Bits-v0", EnvSpec("Bits-v0", entry_point, kwargs={"continuous": True}))
-    block = "{noise_type: normal, noise_std: 0.1, replay_buffer_class: HerReplayBuffer, buffer_size: 100}"
+    block = f"{{noise_type: normal, noise_std: 0.1, replay_buffer_class: {buffer}, buffer_size: 100}}"
     (folder / "zoo.yml").write_text(f"Bits-v0: {block}")
     study = optuna.create_study(
         storage=open_journal(folder / "s.log"), study_name="one", direction="maximize"
@@ -287,3 +289,28 @@ def test_a_library_that_gymnasium_misses_is_traced_to_its_extra(command, monkeyp
     command("train --algo dqn -n 1")
     monkeypatch.setitem(sys.modules, "pygame", None)
     assert 'pip install "sb3-mrm[render]"' in command("enjoy --algo dqn -n 1", 2)
+
+
+@pytest.mark.parametrize(
+    ("library", "flags", "extra"),
+    [
+        ("ale_py", "--env ALE/Pong-v5", "atari"),
+        ("ale_py", "--env PongNoFrameskip-v4", "atari"),
+        ("minigrid", "--env MiniGrid-LavaGapS5-v0", "tasks"),
+        ("popgym", "--env popgym-RepeatFirstEasy-v0", "tasks"),
+        ("popgym", "--gym-packages popgym", "tasks"),
+        ("tensorboard", "--tensorboard-log boards", "study"),
+        ("minari", "-params 'replay_buffer_kwargs:{demonstrations: pole/expert-v0}'", "minari"),
+    ],
+)
+def test_a_missing_library_names_its_extra(command, monkeypatch, library, flags, extra):
+    register()  # the Zoo imports the installed libraries, which register their envs
+    monkeypatch.setitem(sys.modules, library, None)
+    monkeypatch.delitem(gym.registry, flags.split()[1], raising=False)
+    assert f'pip install "sb3-mrm[{extra}]"' in command(f"train --algo mrm_dqn -n 1 {flags}", 2)
+
+
+def test_atari_without_opencv_names_its_extra(command, monkeypatch):
+    monkeypatch.setattr("stable_baselines3.common.atari_wrappers.cv2", None)
+    line = "train --algo dqn --env PongNoFrameskip-v4 -n 1 --eval-freq -1 -params buffer_size:9"
+    assert 'pip install "sb3-mrm[atari]"' in command(line, 2)

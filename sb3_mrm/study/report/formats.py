@@ -38,7 +38,8 @@ class Table(NamedTuple):
         """A ``table`` that shrinks to the width of the text. It needs booktabs and graphicx."""
 
         def text(cell: str) -> str:
-            return re.sub(r"(?<!\w)-(?=\d)", "$-$", " ".join(cell.split()).translate(_IN_LATEX))
+            escaped = re.sub(r"(?<!\w)-(?=\d)", "$-$", " ".join(cell.split()).translate(_IN_LATEX))
+            return re.sub(r"([-,])(?=\1)", r"\1{}", escaped)  # a pair would be set as a dash or a quote
 
         header, *rows = (" & ".join(map(text, row)) + r" \\" for row in (self.header, *self.rows))
         columns = "l" + "r" * (len(self.header) - 1)

@@ -100,6 +100,11 @@ class Results:
                 lines.append(
                     f"{one.arm.name} took up to {spent:,} of {budget:,} {unit}, to finish a rollout."
                 )
+        if any(arm.settings.get("env_wrapper") for arm in self.plan.arms) and self.folder.is_in_format_1():
+            lines.append(
+                "Version 0.1.0 made these runs, and mismeasured them if their env_wrapper ends episodes, as "
+                "Atari's does. The study's command repeats the runs that this may concern."
+            )
         mixed = [
             f"{name} {' and '.join(sorted(seen))}" for name, seen in self.versions.items() if len(seen) > 1
         ]

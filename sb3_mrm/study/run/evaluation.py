@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.env_util import unwrap_wrapper
+from stable_baselines3.common.env_util import is_wrapped, unwrap_wrapper
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
 
@@ -21,6 +21,7 @@ _ENVS_AT_ONCE = 20
 _RANDOM_EPISODES = 100
 _GIF_FRAMES = 500
 _GIF_SIZE = (480, 480)
+_KEEP_EPISODES = (gym.ObservationWrapper, gym.ActionWrapper, gym.wrappers.FrameStackObservation)
 
 
 class WholeEpisodes(gym.Wrapper):
@@ -43,6 +44,15 @@ class WholeEpisodes(gym.Wrapper):
     def reset(self, **options: Any) -> Any:
         start, self._start = self._start, None
         return start or self.env.reset(**options)
+
+
+def may_alter_episodes(envs: VecEnv) -> bool:
+    """Whether a wrapper may end an episode, change its rewards, or answer a reset by going on with it."""
+    env = envs.unwrapped.envs[0]  # type: ignore[attr-defined]
+    harmless = {kind.step for kind in (*_KEEP_EPISODES, WholeEpisodes)}
+    while type(env).step in harmless:
+        env = env.env
+    return not isinstance(env, Monitor) or is_wrapped(env, EpisodicLifeEnv)
 
 
 class Evaluator:
@@ -96,8 +106,7 @@ class Evaluator:
             if count not in self._envs:
                 self._envs[count] = self.builder.evaluation_env(count)
             played += self._play(env := self._envs[count], seed, first, random)
-            # Such wrappers may answer a reset by going on with the game.
-            if any(env.env_is_wrapped(kind)[0] for kind in (WholeEpisodes, EpisodicLifeEnv)):
+            if may_alter_episodes(env):
                 self._envs.pop(count).close()
         return dict(zip(("return", "length", "success"), map(list, zip(*played, strict=True)), strict=True))
 

@@ -67,7 +67,7 @@ def run_missing(tasks: list[PlannedTask], folder: StudyFolder, engine: Engine) -
     extent = f"on {len(plans)} envs" if plans[1:] else f"of {protocol.budget:,} {protocol.unit}"
     print(f"{plans[0].name}: {len(wanted)} runs {extent}, {len(missing)} to do.")
     if others := folder.count_other_runs(plans):
-        print(f"The folder also holds {others} runs with other settings. They are kept, and left out.")
+        print(f"The folder also holds {others} runs with other settings or measures, kept and left out.")
 
     def attempt(plan: Plan, arm: Arm, run: Run) -> tuple[bool, str]:
         title = ", ".join(filter(None, [plan.task, arm.name, f"seed {run.seed}"]))

@@ -22,10 +22,8 @@ def write_log(folder: StudyFolder, plan: Plan, arm: Arm, seed: int) -> None:
                 writer.add_scalar("eval/mean_reward", np.mean(one["return"]), one["step"])
             writer.add_scalar("eval/final_return", np.mean(record["final"]["return"]), record["steps"])
             for one in record["checkpoints"]:
-                scalars, recent = (
-                    dict(one["logged"]),
-                    slice(max(one["episode"] - plan.window, 0), one["episode"]),
-                )
+                scalars = dict(one["logged"])
+                recent = slice(max(one["episode"] - plan.window, 0), one["episode"])
                 for key, tag in {"return": "rollout/ep_rew_mean", "length": "rollout/ep_len_mean"}.items():
                     scalars[tag] = np.mean(record["episodes"][key][recent]) if one["episode"] else None
                 for key in ("sampled", "td_error"):

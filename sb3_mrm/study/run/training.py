@@ -22,7 +22,7 @@ from sb3_mrm.errors import Location, SettingsError
 from sb3_mrm.study.folder import Record
 from sb3_mrm.study.plan import Protocol, as_plain, fingerprint
 from sb3_mrm.study.run import user_code
-from sb3_mrm.study.run.evaluation import Evaluator, WholeEpisodes
+from sb3_mrm.study.run.evaluation import Evaluator, WholeEpisodes, may_alter_episodes
 from sb3_mrm.study.run.recorder import BudgetSpentError, Recorder, partition_stats
 from sb3_mrm.yaml_files import as_yaml
 from sb3_mrm.zoo.blocks import Block
@@ -80,9 +80,12 @@ class Run:
                 evaluator.after_training()
                 if self.film:
                     evaluator.film()
+                # Version 0.1.0 mismeasured such runs, so its files must not pass for ours.
+                mark = {"-whole-episodes": b""} if may_alter_episodes(evaluator.model.env) else {}  # type: ignore[arg-type]
             if str(spec.entry_point).startswith("__main__:"):
                 spec = replace(spec, entry_point=find_function("entry_point", spec.entry_point))
-            return replace(self, sources=self._find_sources(spec), spec=spec), evaluator.builder.partitions
+            sources = self._find_sources(spec) | mark
+            return replace(self, sources=sources, spec=spec), evaluator.builder.partitions
         except SettingsError:
             raise
         except Exception as error:
@@ -158,8 +161,10 @@ class Run:
     def _model_files(self, model: Any, name: str) -> dict[str, bytes]:
         """By their paths in a log folder of the Zoo. The zip, by which a model is found, comes last."""
         save_model(model, archive := io.BytesIO(), statistics := io.BytesIO())
+        # enjoy understands a missing key, but not a null one.
+        config = {key: value for key, value in self.settings.items() if value is not None}
         files = {
-            f"{name}/config.yml": as_yaml(as_plain(self.settings)).encode(),
+            f"{name}/config.yml": as_yaml(json.loads(json.dumps(config, default=_importable))).encode(),
             f"{name}/{STATISTICS}": statistics.getvalue(),
             f"{name}.zip": archive.getvalue(),
         }
@@ -183,6 +188,11 @@ class Run:
         if isinstance(data := self.block.buffer_kwargs.get("demonstrations"), str | Path):
             sources["-demonstrations"] = user_code.digest_of_files(Path(data).expanduser())
         return sources
+
+
+def _importable(value: object) -> str:
+    """A class's dotted name, by which ``enjoy`` finds a wrapper. Other objects are only described."""
+    return f"{value.__module__}.{value.__name__}" if isinstance(value, type) else as_plain(value)
 
 
 @cache

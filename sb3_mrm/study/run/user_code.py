@@ -67,7 +67,9 @@ def digest_of_files(path: Path) -> bytes:
     """Of a file, which may lack SB3's suffix, or of those in a folder."""
     total = hashlib.sha256()
     for file in filter(Path.is_file, [path, Path(f"{path}.pkl"), *sorted(path.rglob("*"))]):
-        total.update(file.read_bytes())
+        with file.open("rb") as stream:
+            while block := stream.read(2**20):
+                total.update(block)
     return total.digest()
 
 

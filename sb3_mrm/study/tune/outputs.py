@@ -59,9 +59,8 @@ def write_trials(out: Path, trials: list[FrozenTrial], tried: dict[int, Settings
         figure, axes = figures.grid(len(names), columns=4 if len(names) > 6 else 3, height=2.4)
         for name, ax in zip(names, axes, strict=True):
             values = [row.get(name) for row in rows]
-            if any(
-                isinstance(value, int | float) for value in values
-            ):  # the start may have a schedule in its place, or nothing
+            if any(isinstance(value, int | float) for value in values):
+                # The start may have a schedule in a number's place, or nothing.
                 values = [value if isinstance(value, int | float) else math.nan for value in values]
             else:
                 values = [_text(name, value) for value in values]
