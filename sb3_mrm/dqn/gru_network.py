@@ -1,7 +1,6 @@
 """A Q-network with a GRU, which acts and trains through the same ``forward``."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch as th
@@ -15,7 +14,6 @@ from sb3_mrm.dqn.packing import Packing
 from sb3_mrm.dqn.policies.layers import Dueling, hidden_layers
 from sb3_mrm.dqn.policies.precision import MixedPrecision
 
-UnrollGru = Callable[[nn.GRU, th.Tensor, th.Tensor, Packing], tuple[th.Tensor, th.Tensor]]
 _FRAMES_AT_ONCE = 64  # more fall out of the processor's cache, and take up to twice as long each
 _QUICKEST_UPDATE_BIAS = -2.0  # such a unit keeps about an eighth of its state at each step
 
@@ -33,13 +31,6 @@ class Unrolled(NamedTuple):
     q_values: th.Tensor
     hidden: th.Tensor
     inputs: th.Tensor
-
-
-def unroll(gru: nn.GRU, rows: th.Tensor, hidden: th.Tensor, packing: Packing) -> tuple[th.Tensor, th.Tensor]:
-    """Return the GRU's output for each row, and its hidden state after the last step."""
-    # A PackedSequence would skip the padding, but its backward pass on a CPU is quadratic in the length.
-    outputs, hidden = gru(packing.unpack(rows), hidden)
-    return packing.pack(outputs), hidden
 
 
 class RunningScaler(nn.Module):
@@ -133,7 +124,6 @@ class GruQNetwork(MixedPrecision):
         states: th.Tensor,
         lengths: th.Tensor | None = None,
         learning_steps: int | None = None,
-        unroll_gru: UnrollGru = unroll,
     ) -> Unrolled:
         """Run over ``T`` steps.
 
@@ -160,7 +150,9 @@ class GruQNetwork(MixedPrecision):
             encoded = th.cat([encoded, packing.pack(last_actions)], -1)
         encoded = self.encoder(encoded)
         hidden = hidden.reshape(n, self.gru.num_layers, -1).transpose(0, 1).contiguous()
-        outputs, hidden = unroll_gru(self.gru, encoded, hidden, packing)
+        # A PackedSequence would skip the padding, but its backward pass on a CPU is quadratic in the length.
+        outputs, hidden = self.gru(packing.unpack(encoded), hidden)
+        outputs = packing.pack(outputs)
         q_values = self.head(th.cat([outputs, encoded], -1) if self.skip_connection else outputs)
         return Unrolled(packing.unpack(q_values), hidden, packing.last_step(inputs))
 

@@ -1,4 +1,4 @@
-"""The real steps of padded sequences as plain rows, so that no layer works on padding."""
+"""The real steps of padded sequences as plain rows, so that no layer but the GRU works on padding."""
 
 import torch as th
 
@@ -40,7 +40,3 @@ class Packing:
         if self._order is None:
             return last
         return rows.new_zeros(self.shape[1], *rows.shape[1:]).index_copy_(0, self._order[: len(last)], last)
-
-    def longest_first(self, values: th.Tensor) -> th.Tensor:
-        """Put one value for each sequence into the order of a step's rows."""
-        return values if self._order is None else values[self._order]

@@ -18,7 +18,7 @@ from sb3_mrm.buffers import PartitionedReplayBuffer, SequenceBatch
 from sb3_mrm.checks import real_number, whole_number
 from sb3_mrm.dqn import fast, replay
 from sb3_mrm.dqn.dqn import DQN
-from sb3_mrm.dqn.gru_network import GruQNetwork, Unrolled, UnrollGru, unroll
+from sb3_mrm.dqn.gru_network import GruQNetwork, Unrolled
 from sb3_mrm.dqn.gru_policies import CnnGruPolicy, Explore, MlpGruPolicy, MultiInputGruPolicy
 from sb3_mrm.dqn.losses import (
     Loss,
@@ -145,14 +145,13 @@ class RecurrentDDQN(DQN):
         target_q: th.Tensor | None,
         reward_scale: th.Tensor | float,
         unclipping: th.Tensor | float | None,
-        unroll_gru: UnrollGru = unroll,
     ) -> tuple[th.Tensor, th.Tensor]:
         """Return the loss, and a priority for each sequence.
 
         :param target_q: the target network's Q-values, or None if they are the online network's
         """
         length = len(batch.mask)
-        q_values = self._unroll(self.q_net, batch, unroll_gru, learning=True)
+        q_values = self._unroll(self.q_net, batch, learning=True)
         actions = batch.actions[self.burn_in : self.burn_in + length].long()
         values = q_values[:length].gather(-1, actions).squeeze(-1)
         target_q = q_values.detach() if target_q is None else target_q
@@ -169,13 +168,7 @@ class RecurrentDDQN(DQN):
         self._latest_batch = targets, td_errors, batch.mask
         return loss, sequence_priorities(td_errors, batch.mask)
 
-    def _unroll(
-        self,
-        network: GruQNetwork,
-        batch: SequenceBatch,
-        unroll_gru: UnrollGru = unroll,
-        learning: bool = False,
-    ) -> th.Tensor:
+    def _unroll(self, network: GruQNetwork, batch: SequenceBatch, learning: bool = False) -> th.Tensor:
         """Return the Q-values after the burn-in."""
         actions, states = batch.actions[..., 0].long(), batch.states
 
@@ -183,7 +176,7 @@ class RecurrentDDQN(DQN):
             start: int, stop: int, lengths: th.Tensor | None, learning_steps: int | None = None
         ) -> Unrolled:
             window: PyTorchObs = map_observations(lambda part: part[start:stop], batch.observations)
-            return network(window, actions[start : stop - 1], states, lengths, learning_steps, unroll_gru)
+            return network(window, actions[start : stop - 1], states, lengths, learning_steps)
 
         start = self.burn_in
         if start > 0 and (th.compiler.is_compiling() or batch.burned_in.any()):

@@ -11,12 +11,10 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from sb3_mrm import PartitionedReplayBuffer, RecurrentDDQN
 from sb3_mrm.dqn import MlpGruPolicy
-from sb3_mrm.dqn.fast import SequenceTraining, gru
-from sb3_mrm.dqn.packing import Packing
+from sb3_mrm.dqn.fast import SequenceTraining
 from sb3_mrm.dqn.policies import GridCNN
 from sb3_mrm.dqn.policies.precision import has_bfloat16
 from sb3_mrm.dqn.returns import lambda_returns
@@ -87,27 +85,23 @@ def test_the_units_start_with_memories_from_one_step_to_the_longest():
     assert (1 / (1 - kept))[[0, -1]].tolist() == pytest.approx([1.135, 100], rel=1e-3)
 
 
-@pytest.mark.parametrize("scale", [1, 100])
 @pytest.mark.parametrize(("n_layers", "lengths"), [(1, [9] * 4), (2, [3, 9, 1, 9]), (1, [2, 5, 5, 1])])
-def test_the_quick_gru_equals_pytorchs(n_layers, lengths, scale):
-    th.manual_seed(0)
-    layers, lengths = nn.GRU(5, 19, n_layers), th.tensor(lengths)
-    inputs, hidden = (scale * th.randn(9, 4, 5)).requires_grad_(), th.randn(n_layers, 4, 19)
-    packed, last = layers(pack_padded_sequence(inputs, lengths, enforce_sorted=False), hidden)
-    expected, packing = pad_packed_sequence(packed, total_length=9)[0], Packing(9, 4, lengths)
-    rows, our_last = gru.unroll(layers, packing.pack(inputs), hidden, packing)
-    sources, direction = [inputs, *layers.parameters()], th.randn_like(expected)
-    ours, theirs = (
-        (each, th.autograd.grad(each, sources, direction)) for each in (packing.unpack(rows), expected)
-    )
-    th.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5 * scale)
-    th.testing.assert_close(our_last[:, lengths == 9], last[:, lengths == 9])
-
-
-def test_the_quick_gru_hides_no_nan():
-    assert (
-        gru.unroll(nn.GRU(1, 32), th.full((1, 1), th.nan), th.zeros(1, 1, 32), Packing(1, 1))[0].isnan().all()
-    )
+def test_padded_sequences_get_the_values_and_gradients_of_each_alone(n_layers, lengths):
+    model = build(RecurrentDDQN, policy_kwargs={"n_gru_layers": n_layers})
+    network, states = model.q_net, th.randn(4, model.policy.state_size)
+    observations, actions = th.randn(9, 4, 4), th.randint(2, (8, 4))
+    padded = network(observations, actions, states, th.tensor(lengths)).q_values
+    together, alone = [], []
+    for row, length in enumerate(lengths):
+        together.append(padded[:length, [row]])
+        alone.append(
+            network(observations[:length, [row]], actions[: length - 1, [row]], states[[row]]).q_values
+        )
+    results = [
+        (values, th.autograd.grad(values.square().mean(), list(network.parameters())))
+        for values in map(th.cat, (together, alone))
+    ]
+    th.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +121,7 @@ def test_fast_and_plain_runs_are_equal(space, kwargs):
         return build(RecurrentDDQN, env, "Cnn" if space else "Mlp", fast=is_fast, **settings | kwargs)
 
     model = assert_same_runs(make)
-    assert model._shortcut(SequenceTraining.of, model)._unroll_gru is gru.unroll
+    assert model._shortcut(SequenceTraining.of, model)
 
 
 def test_the_target_pass_is_skipped_only_while_it_would_repeat_the_online_one():
@@ -137,6 +131,10 @@ def test_the_target_pass_is_skipped_only_while_it_would_repeat_the_online_one():
     model.q_net.scaler.running_mean[0] += 1
     assert not shortcut._target_is_fresh()
     model.q_net_target.load_state_dict(model.q_net.state_dict())
+    model.q_net.gru.dropout = model.q_net_target.gru.dropout = 0.5
+    assert not model._shortcut(SequenceTraining.of, model)._target_is_fresh()
+    model.q_net.gru.dropout = model.q_net_target.gru.dropout = 0.0
+    assert model._shortcut(SequenceTraining.of, model)._target_is_fresh()
     model.q_net_target.head[2] = nn.Tanh()
     assert not model._shortcut(SequenceTraining.of, model)._target_is_fresh()
 

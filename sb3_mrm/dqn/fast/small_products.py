@@ -34,8 +34,8 @@ def bind_product(
     """
     row_axes = result.ndim - 1
     offsets = offsets_of(left, slice(row_axes)), offsets_of(left, slice(row_axes, None))
-    panel = th.zeros(len(right) + 1 + TILE_ROWS, TILE_COLUMNS)
-    tensors = result, left, right, th.zeros(right.shape[1]) if bias is None else bias, panel
+    panel = right.new_zeros(len(right) + 1 + TILE_ROWS, TILE_COLUMNS)
+    tensors = result, left, right, right.new_zeros(right.shape[1]) if bias is None else bias, panel
     return partial(_multiply, *map(memory_of, tensors), *offsets, right.shape[1], right.stride())
 
 
