@@ -1,5 +1,7 @@
 """Recorded steps on a CPU, and the kernels that replay them, against PyTorch's own."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch as th
@@ -11,13 +13,13 @@ from torch.nn import functional as F
 
 from sb3_mrm import DQN, PartitionedReplayBuffer, PrioritizedReplayBuffer, QMixDQN
 from sb3_mrm.dqn import fast
-from sb3_mrm.dqn.fast import cpu_graphs, cpu_kernels
+from sb3_mrm.dqn.fast import cpu_graphs, cpu_kernels, loops
 from sb3_mrm.dqn.fast.graphs import Graphs
 from sb3_mrm.dqn.fast.guard import Guard
 from sb3_mrm.dqn.fast.networks import QFunction
 from sb3_mrm.dqn.fast.small_products import bind_product
 from tests.dqn.helpers import Counter, Noise, assert_same_weights, build
-from tests.dqn.test_fast import assert_same_runs
+from tests.dqn.test_fast import BUSY, assert_same_runs
 from tests.dqn.test_policies import MINATAR, MINIGRID, needs_bfloat16, set_dense
 from tests.dqn.test_updates import train_alike, twins
 
@@ -136,6 +138,91 @@ def test_a_users_extractor_is_replayed_only_if_nothing_is_lost(extractor):
 )
 def test_a_change_to_a_recorded_network_takes_effect(change):
     assert_same_runs(maker(MINATAR, features_extractor_class=Connected), change)
+
+
+def set_other_parameters(model):
+    parameters = copy.deepcopy(model.get_parameters())
+    for weight in parameters["policy"].values():
+        weight *= 1.5
+    for state in parameters["policy.optimizer"]["state"].values():
+        state["exp_avg"] *= -3
+    model.set_parameters(parameters)
+
+
+def transpose_in_place(model):
+    weight = model.q_net.q_net[2].weight
+    weight.data = weight.data.T
+
+
+def drop_units_in_place(model):
+    """Slices start at the same addresses. Adam's moments are cut to fit."""
+    model.policy.zero_grad()
+    for network in (model.q_net, model.q_net_target):
+        middle, last = network.q_net[2], network.q_net[4]
+        for weight, part in [
+            (middle.weight, np.s_[:170]),
+            (middle.bias, np.s_[:170]),
+            (last.weight, np.s_[:, :170]),
+        ]:
+            weight.data = weight.data[part]
+            state = model.policy.optimizer.state.get(weight, {})
+            state.update({name: value[part] for name, value in state.items() if name != "step"})
+
+
+def replace_a_bias_that_is_a_buffer(model):
+    for network in (model.q_net_target, model.q_net):
+        last = network.q_net[4]
+        del last.bias
+        last.register_buffer("bias", th.zeros(2))
+    model.policy.optimizer = th.optim.SGD(model.q_net.parameters(), 0.1)
+    model.train(1, 8)
+    last.bias = last.bias + 3
+
+
+def recover_from_a_nan(model):
+    bias = model.q_net.q_net[4].bias.data.fill_(th.nan)
+    with pytest.raises(ValueError, match="loss"):
+        model.train(1, 8)
+    bias.zero_()
+
+
+def train_under_another_default_dtype(model):
+    th.set_default_dtype(th.float64)
+    try:
+        model.train(1, 9)
+    finally:
+        th.set_default_dtype(th.float32)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: vars(model).update(
+            batch_size=13, max_grad_norm=0.01, lr_schedule=lambda left: left / 100
+        ),
+        lambda model: model.policy.optimizer.param_groups[0].update(weight_decay=0.5, betas=(0.5, 0.6)),
+        lambda model: model.q_net.q_net[0].requires_grad_(False),
+        lambda model: model.policy.share_memory(),
+        set_other_parameters,
+        transpose_in_place,
+        drop_units_in_place,
+        replace_a_bias_that_is_a_buffer,
+        recover_from_a_nan,
+        train_under_another_default_dtype,
+    ],
+)
+def test_a_change_to_a_wide_network_or_its_training_takes_effect(change):
+    settings = BUSY | {"learning_rate": 1e-3, "policy_kwargs": STEADY | {"net_arch": [181, 181]}}
+    assert_same_runs(lambda is_fast: build(DQN, fast=is_fast, **settings), change)
+
+
+def test_the_kernels_for_one_thread_step_aside_for_more(monkeypatch):
+    model, calls = build(DQN, policy_kwargs=WIDE).learn(20), []
+    monkeypatch.setattr(loops, "adam_step", lambda *_: calls.append("ours"))
+    monkeypatch.setattr(th, "get_num_threads", lambda: 2)
+    model.train(1, 8)
+    recordings = model._shortcut(fast.TransitionTraining.of, model)._updater._graphs._recordings
+    assert not calls and len(recordings) == 2
 
 
 @needs_bfloat16

@@ -135,6 +135,10 @@ def test_the_target_pass_is_skipped_only_while_it_would_repeat_the_online_one():
     assert not model._shortcut(SequenceTraining.of, model)._target_is_fresh()
     model.q_net.gru.dropout = model.q_net_target.gru.dropout = 0.0
     assert model._shortcut(SequenceTraining.of, model)._target_is_fresh()
+    model.q_net.head[1].eps = 1.0
+    assert not model._shortcut(SequenceTraining.of, model)._target_is_fresh()
+    model.q_net_target.head[1].eps = 1.0
+    assert model._shortcut(SequenceTraining.of, model)._target_is_fresh()
     model.q_net_target.head[2] = nn.Tanh()
     assert not model._shortcut(SequenceTraining.of, model)._target_is_fresh()
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch as th
 
 from sb3_mrm.dqn.fast import loops
+from sb3_mrm.dqn.fast.guard import placement
 
 _STATE = itemgetter("exp_avg", "exp_avg_sq", "step")
 
@@ -19,7 +20,7 @@ class FusedAdam:
     def __init__(self, optimizer: th.optim.Optimizer) -> None:
         self._optimizer = optimizer
         self._tensors: tuple[Any, ...] = ()  # the parameters, their two moments and their counts of steps
-        self._addresses: list[int] = []
+        self._viewed: tuple[object, ...] = ()
         self._counts: list[memoryview] = []  # through these, adding 1 takes a tenth of PyTorch's time
         self._arrays: list[list[np.ndarray]] = []  # each parameter and its moments, if our kernel suits them
 
@@ -36,7 +37,7 @@ class FusedAdam:
             return False
         self._tensors = parameters, *zip(*map(_STATE, states), strict=True)
         if parameters[0].is_cpu:
-            self._follow_addresses()
+            self._renew_views()
         return True
 
     def step(self, flat_gradients: Callable[[], Sequence[np.ndarray]]) -> None:
@@ -60,13 +61,14 @@ class FusedAdam:
         with th.no_grad():
             kernel(parameters, gradients, means, variances, [], steps, beta1=beta1, beta2=beta2, **settings)
 
-    def _follow_addresses(self) -> None:
-        """The arrays and counts are views, so only new storage outdates them."""
-        addresses = list(map(th.Tensor.data_ptr, chain(*self._tensors)))
-        if addresses == self._addresses:
-            return
+    def _renew_views(self) -> None:
+        """Make the arrays and counts again if their tensors have moved, or the threads have changed."""
         *updated, steps = self._tensors
-        self._addresses, self._counts = addresses, [each.numpy()[None].data for each in steps]
+        addresses = list(map(th.Tensor.data_ptr, chain(*updated[1:], steps)))
+        viewed = placement(updated[0]), addresses, th.get_num_threads()
+        if viewed == self._viewed:
+            return
+        self._viewed, self._counts = viewed, [each.numpy()[None].data for each in steps]
         rows = list(zip(*updated, strict=True))
         suits = (
             loops.are_worthwhile(updated[0])

@@ -44,9 +44,9 @@ def takes_any_layout(network: nn.Module) -> bool:
 def _is_fixed_module(guard: Guard, module: nn.Module) -> bool:
     if type(module) not in _LAYERS:
         return _only_connects_layers(guard, module)
-    for name, value in vars(module).items():  # such as a stride or a slope
-        if isinstance(value, int | float | str | tuple) and name != "training" and name[0] != "_":
-            guard.attribute(module, name)
+    if guard.members(module._buffers) or any(map(th.is_tensor, vars(module).values())):
+        return False  # only parameters are watched for being replaced
+    guard.settings(module)
     return guard.is_stock(module, "forward")
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch as th
 
 from sb3_mrm.dqn.fast import cpu_graphs, cuda_graphs
+from sb3_mrm.dqn.fast.guard import placement
 from sb3_mrm.dqn.observations import map_observations
 
 _MOST_RECORDINGS = 8  # each holds memory, so further shapes are computed as usual
@@ -44,7 +45,7 @@ class Graphs:
         if th.is_inference_mode_enabled() or th.is_autocast_enabled(device) or th.is_anomaly_enabled():
             return function(*arguments)  # a recording would keep the mode, or miss it
         tensors, layout = _flatten(arguments)
-        key = (settings, *layout, *map(th.Tensor.data_ptr, weights), *map(_REQUIRES_GRAD, weights))
+        key = (settings, th.get_num_threads(), *layout, *placement(weights), *map(_REQUIRES_GRAD, weights))
         recording = self._recordings.get(key)
         if recording is None and len(self._recordings) < _MOST_RECORDINGS:
             recording = self._recordings[key] = _record(function, arguments, weights)

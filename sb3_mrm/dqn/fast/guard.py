@@ -1,6 +1,6 @@
 """The one test of whether a shortcut applies: nothing that it bypasses has been changed."""
 
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Hashable, Iterable, Sequence, Sized
 from inspect import unwrap
 from itertools import product
 from operator import getitem, is_
@@ -67,6 +67,14 @@ class Guard:
         keys = container if isinstance(container, dict) else range(len(container))
         return [self.item(container, key) for key in keys]
 
+    def settings(self, module: nn.Module) -> dict[str, Any]:
+        """Return a module's plain attributes, such as a stride or a slope."""
+        return {
+            name: self.attribute(module, name)
+            for name, value in vars(module).items()
+            if isinstance(value, int | float | str | tuple | None) and name != "training" and name[0] != "_"
+        }
+
     def is_stock(self, instance: object, *names: str) -> bool:
         """Tell whether no user has overridden, patched or replaced these methods."""
         methods = [self.attribute(instance, name) for name in names]
@@ -89,6 +97,11 @@ class Guard:
             self.members(module._parameters)
         has_no_global_hooks = self.has_no_hooks([nn.modules.module], *_GLOBAL_HOOKS)
         return has_no_global_hooks and self.has_no_hooks(network.modules(), *_MODULE_HOOKS)
+
+
+def placement(tensors: Sequence[th.Tensor]) -> tuple[Hashable, ...]:
+    """Return where and how the tensors lie in memory. A view of them is outdated only when this changes."""
+    return *map(th.Tensor.data_ptr, tensors), *map(th.Tensor.size, tensors), *map(th.Tensor.stride, tensors)
 
 
 def is_library_code(function: Callable) -> bool:

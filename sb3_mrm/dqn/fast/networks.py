@@ -15,7 +15,7 @@ from torch import nn
 
 from sb3_mrm.dqn.fast.fixed_networks import is_fixed, takes_any_layout
 from sb3_mrm.dqn.fast.graphs import Graphs
-from sb3_mrm.dqn.fast.guard import Guard
+from sb3_mrm.dqn.fast.guard import Guard, placement
 from sb3_mrm.dqn.observations import Observation, count_rows, map_observations
 
 # Multiplications per call up to which NumPy's lower overhead wins, and its BLAS starts no threads.
@@ -40,7 +40,7 @@ class QFunction:
         self._layers = _in_pairs(self.parameters)
         self._numpy_rows = _NUMPY_LIMIT // sum(map(th.numel, self.parameters)) if self.is_perceptron else 0
         self._graphs = Graphs()
-        self._addresses: list[int] = []
+        self._placement: tuple[object, ...] = ()
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
 
     def __call__(self, observations: PyTorchObs) -> th.Tensor:
@@ -94,10 +94,9 @@ class QFunction:
         if isinstance(observations, dict):
             parts = [observations[key].reshape(len(observations[key]), -1) for key in self._keys]
             observations = np.concatenate(parts, axis=1, dtype=np.float32)
-        addresses = list(map(th.Tensor.data_ptr, self.parameters))
-        if addresses != self._addresses:  # the arrays are views, so only new storage outdates them
+        if (current := placement(self.parameters)) != self._placement:  # the arrays are views
             self._arrays = [(w.detach().numpy().T, b.detach().numpy()[None]) for w, b in self._layers]
-            self._addresses = addresses
+            self._placement = current
         values = observations
         if values.ndim != 2 or values.dtype is not _ZERO.dtype:
             values = np.asarray(values, np.float32).reshape(len(values), -1)

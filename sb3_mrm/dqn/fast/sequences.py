@@ -27,7 +27,7 @@ class SequenceTraining(Training):
         self._differ_only_in_weights = (
             not model.compile  # compiled code needs the same arguments in every batch
             and all(_is_function_of_weights(guard, each) for each in networks)
-            and repr(model.q_net) == repr(model.q_net_target)
+            and _structure(guard, model.q_net) == _structure(guard, model.q_net_target)
         )
 
     def _steps(self, buffer: PartitionedReplayBuffer, batch_size: int, count: int) -> Steps:
@@ -55,7 +55,11 @@ def _draws_as_stock(guard: Guard, buffer: PartitionedReplayBuffer) -> bool:
     return guard.is_stock(buffer, "draw_sequences")
 
 
+def _structure(guard: Guard, network: nn.Module) -> tuple[object, ...]:
+    return repr(network), *map(guard.settings, network.modules())
+
+
 def _is_function_of_weights(guard: Guard, network: GruQNetwork) -> bool:
-    is_modal = any(isinstance(layer, _MODAL_LAYERS) for layer in network.modules())
-    is_modal |= guard.attribute(network.gru, "dropout") > 0
+    has_modal_layers = any(isinstance(layer, _MODAL_LAYERS) for layer in network.modules())
+    is_modal = has_modal_layers or guard.attribute(network.gru, "dropout") > 0
     return not is_modal and runs_stock_code(guard, network)  # type: ignore[arg-type]
