@@ -249,4 +249,6 @@ def test_qmixs_policy_acts_alone_as_the_model_does(policy, space, mixing, tmp_pa
 
 def test_stock_dqn_and_ours_log_the_same():
     logs = [build(each, gradient_steps=2).learn(30, log_interval=None).logger for each in (sb3.DQN, DQN)]
+    for added in ("train/mean_q", "train/mean_abs_td_error"):
+        del logs[1].name_to_value[added]
     assert logs[1].name_to_value == pytest.approx(logs[0].name_to_value, rel=1e-4)
