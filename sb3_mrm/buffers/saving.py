@@ -63,8 +63,8 @@ def unpack(saved: dict[str, Any], owner: object) -> dict[str, Any]:
     (pickled, *arrays), files = saved["blocks"], saved.get("files", ())
     arrays += [block.take() for block in saved.get("arrays", ())]
     state = loads(pickled, owner, arrays, files)
-    for parts in files:  # It may have had to go to another folder.
-        state["arguments"]["storage_dir"] = parts.file.folder
+    if own_file := state["engine"]["pool"].get("pages", {}).get("file"):
+        state["arguments"]["storage_dir"] = own_file.file.folder  # It may have had to go to another folder.
     return state
 
 

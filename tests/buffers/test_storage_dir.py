@@ -19,7 +19,7 @@ from stable_baselines3 import DQN
 from sb3_mrm import PartitionedReplayBuffer
 from sb3_mrm.buffers.storage import forecast
 from sb3_mrm.files import DamagedFileError
-from tests.buffers.pictures import FRAME_BYTES, assert_holds, noise, play, stacked
+from tests.buffers.pictures import FRAME_BYTES, assert_holds, in_miniature, noise, play, stacked
 from tests.buffers.streams import assert_same, fill, make, snapshot
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="It uses /proc, fork or resource limits.")
@@ -32,6 +32,23 @@ def test_vectors_on_disk_are_those_in_memory(tmp_path):
     on_disk._rebuild(storage_dir=None), in_memory._rebuild(storage_dir=tmp_path)
     assert_same(snapshot(fill(on_disk, range(9))), snapshot(fill(in_memory, range(9))))
     assert in_memory._engine.pool.storage.file_bytes > on_disk._engine.pool.storage.file_bytes == 0
+
+
+@pytest.mark.parametrize("steps", range(1, 60, 4))
+def test_vectors_leave_the_disk_unchanged_wherever_the_unused_ids_lie(steps, tmp_path):
+    with in_miniature():
+        buffer = fill(make(6, storage_dir=tmp_path), range(steps))
+        expected = snapshot(buffer)
+        buffer._rebuild(storage_dir=None)
+    assert_same(snapshot(buffer), expected)
+
+
+def test_a_buffer_that_holds_another_keeps_its_own_storage(tmp_path):
+    outer = fill(make(9), range(5))
+    outer.reserve = fill(make(9, storage_dir=tmp_path), range(3))
+    loaded = pickle.loads(pickle.dumps(outer))
+    assert (loaded.storage_dir, loaded.reserve.storage_dir) == (None, str(tmp_path))
+    assert_same(snapshot(loaded.reserve), snapshot(outer.reserve))
 
 
 @on_linux

@@ -145,6 +145,7 @@ class FilePages(Pages):
 
     def locate(self, frames: np.ndarray, addresses: np.ndarray) -> np.ndarray:
         places = frames["page"].astype(np.int64) * self.page_bytes + frames["offset"]
+        places[frames["size"] == 0] = -1  # Or an empty slot would pass for the file's first frame.
         places, first, inverse = np.unique(places, return_index=True, return_inverse=True)
         sizes = frames["size"][first].astype(np.int64)
         starts, copy = np.cumsum(sizes) - sizes, np.empty(sizes.sum(), np.uint8)
