@@ -277,6 +277,11 @@ class PartitionedHerReplayBuffer(PartitionedReplayBuffer, HerReplayBuffer):  # t
         self._goals = Goals(_goal_field(self.observation_space), self.n_envs, keeps_infos=False)
         self._goals.restore(state["goals"])
 
+    def _rebuild(self, **changes: Any) -> None:
+        env = self.env  # It is no part of the state.
+        super()._rebuild(**changes)
+        self.env = env
+
     def __deepcopy__(self, memo: dict[int, object]) -> PartitionedReplayBuffer:
         twin: Any = super().__deepcopy__(memo)
         twin.env = memo.get(id(self.env), self.env)  # Shared, unless the model is being copied too.

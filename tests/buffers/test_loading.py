@@ -13,6 +13,9 @@ from stable_baselines3.common.env_util import make_vec_env
 
 import sb3_mrm
 from sb3_mrm import PartitionedReplayBuffer
+from sb3_mrm.errors import Location
+from sb3_mrm.zoo.resuming import load_buffer
+from tests.buffers.goal_streams import collect, counting, her, with_hindsight
 from tests.buffers.streams import assert_same, snapshot
 from tests.buffers.test_against_sb3 import noise_env
 
@@ -28,7 +31,10 @@ def build(algorithm, size, n_envs=1, **settings):
 def rows(buffer):
     """By label, the stored transitions in an order that does not depend on the envs."""
     stored = {label: buffer.transitions(label) for label in buffer.labels}
-    return {label: sorted(np.hstack(each[:6]).tolist()) for label, each in stored.items()}
+    return {
+        label: sorted(np.hstack([part for part in each[:6] if part is not None]).tolist())
+        for label, each in stored.items()
+    }
 
 
 @pytest.mark.parametrize("algorithm", [DQN, QRDQN, sb3_mrm.DQN])
@@ -119,11 +125,18 @@ class WithCosts(PartitionedReplayBuffer):
         self.costs = np.zeros((self.buffer_size, self.n_envs))
 
 
+class WithNotes(PartitionedReplayBuffer):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.space, self.notes = spaces.Dict(), {"texts": [""] * self.buffer_size}
+
+
 @pytest.mark.parametrize(
     ("algorithm", "settings", "size", "n_envs"),
     [
         (DQN, {"replay_buffer_class": WithCosts}, 128, 1),
         (DQN, {"replay_buffer_class": WithCosts}, 64, 2),
+        (DQN, {"replay_buffer_class": WithNotes}, 128, 1),
         (sb3_mrm.DQN, {}, 64, 2),
         (sb3_mrm.DQN, {"replay_buffer_class": Foreign}, 128, 1),
     ],
@@ -135,3 +148,61 @@ def test_what_cannot_be_carried_over_is_refused(algorithm, settings, size, n_env
     with pytest.raises(ValueError, match="n_envs 1, " if n_envs > 1 else "buffer_size 64, not 128"):
         model.load_replay_buffer(tmp_path / "buffer")
     assert model.replay_buffer is own
+
+
+DEFAULT_SIZE = 1_000_000
+
+
+class SmallByDefault(sb3_mrm.DQN):
+    def __init__(self, *args, buffer_size=10, **kwargs):
+        super().__init__(*args, buffer_size=buffer_size, **kwargs)
+
+
+class PassesEverythingOn(SmallByDefault):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+
+
+@pytest.mark.filterwarnings("error:The saved buffer holds")
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "saved_size", "default", "n_envs", "kept"),
+    [
+        (DQN, OURS, 2 * DEFAULT_SIZE, DEFAULT_SIZE, 1, 2 * DEFAULT_SIZE),
+        (DQN, OURS, 30, DEFAULT_SIZE, 1, DEFAULT_SIZE),
+        (DQN, {"replay_buffer_class": WithCosts}, 30, DEFAULT_SIZE, 1, 30),
+        (SmallByDefault, OURS, 30, 10, 1, 30),
+        (PassesEverythingOn, OURS, 30, 10, 4, 32),
+        (SmallByDefault, {}, 30, 10, 1, 30),
+        (SmallByDefault, {"replay_buffer_class": Foreign}, 30, 10, 1, 30),
+        (SmallByDefault, {"replay_buffer_class": Foreign}, 5, 10, 1, 5),
+    ],
+)
+def test_a_default_size_drops_no_rows(algorithm, settings, saved_size, default, n_envs, kept, tmp_path):
+    saver = build(algorithm, saved_size, **settings).learn(32)
+    saver.save_replay_buffer(tmp_path / "buffer")
+    model = build(algorithm, default, n_envs, **settings)
+    model.load_replay_buffer(tmp_path / "buffer")
+    saved, loaded = saver.replay_buffer, model.replay_buffer
+    assert loaded.buffer_size * n_envs == kept
+    if isinstance(loaded, PartitionedReplayBuffer):
+        assert rows(loaded) == rows(saved)
+    else:
+        assert_same(loaded.observations, saved.observations)
+
+
+@pytest.mark.parametrize("settings", [OURS, {}])
+def test_resuming_honours_a_size_that_is_also_the_default(settings, tmp_path):
+    build(SmallByDefault, 30, **settings).learn(32).save_replay_buffer(tmp_path / "replay_buffer")
+    model = build(SmallByDefault, 10, **settings)
+    with pytest.warns(UserWarning, match="has room for 10"):
+        load_buffer(model, tmp_path / "model.zip", True, Location("block"))
+    assert model.replay_buffer.size() == 10
+
+
+def test_resuming_shrinks_a_hindsight_buffer_and_leaves_it_its_env(tmp_path):
+    env = counting()
+    collect(env, 5, saved := her(env, 2 * DEFAULT_SIZE))
+    (tmp_path / "replay_buffer.pkl").write_bytes(pickle.dumps(saved))
+    model = with_hindsight(DQN, env, DEFAULT_SIZE)
+    load_buffer(model, tmp_path / "model.zip", True, Location("block"))
+    assert model.replay_buffer.buffer_size == DEFAULT_SIZE and len(model.replay_buffer.draw(9).actions) == 9

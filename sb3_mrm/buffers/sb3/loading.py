@@ -1,13 +1,18 @@
 """Gives a saved buffer the size and the envs of the model that loads it. SB3 would keep the saved ones."""
 
+import math
 import warnings
+from inspect import signature
 from typing import Any
 
+import numpy as np
+import torch as th
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_mrm.buffers.sb3.fit import check_fit
 from sb3_mrm.buffers.sb3.rows import steps_of
+from sb3_mrm.callers import local_variables
 
 _STORAGE_SETTINGS = ("compression", "storage_dir")
 _RESIZABLE = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
@@ -17,25 +22,22 @@ def carry_over(saved: Any, model: OffPolicyAlgorithm) -> None:
     """Rebuild one of our buffers, which ``model`` is in the middle of loading, if the two differ."""
     own, given = model.replay_buffer, model.replay_buffer_kwargs
     changes = _changed_dimensions(saved, model, own)
-    if changes and _has_arrays_of_its_own(saved):
-        raise _refusal(saved, changes)
     for name in _STORAGE_SETTINGS:
         if name in given and (wanted := getattr(own, name, given[name])) != getattr(saved, name):
             changes[name] = wanted
     if changes:
         check_fit(saved, model)
-        stored = saved.size() * saved.n_envs
-        saved._rebuild(**changes)
-        _warn_if_smaller(stored, saved)
+        _rebuild(saved, changes)
 
 
 def fitted(saved: ReplayBuffer, model: OffPolicyAlgorithm, replaces: ReplayBuffer | None) -> ReplayBuffer:
-    """A buffer that has been loaded, checked and with the model's size. Ours have that by now."""
+    """A buffer that has been loaded, checked and with the model's size."""
     check_fit(saved, model, replaces)
     if not (changes := _changed_dimensions(saved, model, replaces)):
         return saved
-    if "n_envs" in changes or type(saved) not in _RESIZABLE:
-        raise _refusal(saved, changes)
+    if _is_ours(saved):
+        _rebuild(saved, changes)
+        return saved
     options: dict[str, Any] = {"optimize_memory_usage": saved.optimize_memory_usage, "n_envs": saved.n_envs}
     if isinstance(saved, NStepReplayBuffer):
         options |= {"n_steps": saved.n_steps, "gamma": saved.gamma}
@@ -50,6 +52,12 @@ def fitted(saved: ReplayBuffer, model: OffPolicyAlgorithm, replaces: ReplayBuffe
     return resized
 
 
+def _rebuild(saved: Any, changes: dict[str, Any]) -> None:
+    stored = saved.size() * saved.n_envs
+    saved._rebuild(**changes)
+    _warn_if_smaller(stored, saved)
+
+
 def _dimensions(buffer: ReplayBuffer) -> dict[str, int]:
     return {"buffer_size": buffer.buffer_size * buffer.n_envs, "n_envs": buffer.n_envs}
 
@@ -57,21 +65,51 @@ def _dimensions(buffer: ReplayBuffer) -> dict[str, int]:
 def _changed_dimensions(
     saved: ReplayBuffer, model: OffPolicyAlgorithm, own: ReplayBuffer | None
 ) -> dict[str, Any]:
-    """Where the model's own buffer, or else the one that it would build, differs from the saved one."""
-    if own is None:
-        wanted = {
-            "buffer_size": max(model.buffer_size // model.n_envs, 1) * model.n_envs,
-            "n_envs": model.n_envs,
-        }
-    else:
-        wanted = _dimensions(own)
-    return {name: value for name, value in wanted.items() if value != _dimensions(saved)[name]}
+    """Where the model's own buffer, or else the one that it would build, differs from the saved one.
+
+    Raises a ``ValueError`` if the saved one cannot take that change.
+    """
+    found, is_resizable = _dimensions(saved), _is_resizable(saved)
+    n_envs = model.n_envs if own is None else own.n_envs
+    rows = max(model.buffer_size // n_envs, 1) if own is None else own.buffer_size
+    if _leaves_size_open(model):
+        saved_rows = math.ceil(found["buffer_size"] / n_envs)
+        rows = max(rows, saved_rows) if is_resizable else saved_rows
+    wanted = {"buffer_size": rows * n_envs, "n_envs": n_envs}
+    changes = {name: value for name, value in wanted.items() if value != found[name]}
+    if (changes and not is_resizable) or ("n_envs" in changes and not _is_ours(saved)):
+        raise _refusal(saved, changes)
+    return changes
 
 
-def _has_arrays_of_its_own(saved: Any) -> bool:
-    """Whether a subclass keeps something for each of SB3's rows, which a rebuild would leave behind."""
-    added = (value for name, value in vars(saved).items() if name not in saved._own_attributes)
-    return any(getattr(value, "shape", ())[:1] == (saved.buffer_size,) for value in added)
+def _leaves_size_open(model: OffPolicyAlgorithm) -> bool:
+    """Whether the model merely has its algorithm's default size, which is no reason to drop rows.
+
+    The Zoo bridge fits the buffer again after ``load_replay_buffer``, to the size that its block says.
+    """
+    parameters = (signature(each.__init__).parameters.get("buffer_size") for each in type(model).__mro__)  # type: ignore[misc]
+    default = next(each.default for each in parameters if each and each.default is not each.empty)
+    return model.buffer_size == default and bool(local_variables(model, "load_replay_buffer"))
+
+
+def _is_ours(buffer: ReplayBuffer) -> bool:
+    return hasattr(buffer, "_rebuild")
+
+
+def _is_resizable(saved: Any) -> bool:
+    """A subclass may keep something for each of SB3's rows, which a rebuild would leave behind."""
+    if not _is_ours(saved):
+        return type(saved) in _RESIZABLE
+    added = {name: value for name, value in vars(saved).items() if name not in saved._own_attributes}
+    return not _has_entry_per_row(added, saved.buffer_size)
+
+
+def _has_entry_per_row(value: object, rows: int) -> bool:
+    if isinstance(value, dict):
+        return any(_has_entry_per_row(each, rows) for each in value.values())
+    if isinstance(value, list):
+        return len(value) == rows
+    return isinstance(value, np.ndarray | th.Tensor) and value.shape[:1] == (rows,)
 
 
 def _refusal(saved: ReplayBuffer, changes: dict[str, int]) -> ValueError:
