@@ -115,7 +115,9 @@ class DataTransfer(SB3Samples):
             yield mapping
 
     def extend(self, buffer: Any, *others: Iterable[object]) -> None:
-        """Add data from elsewhere, oldest first, and whole or not at all. Its rows are routed as new ones.
+        """Add data from elsewhere, oldest first. Its rows are routed as new ones.
+
+        Bad data or a failing rule stores nothing. A full disk or Ctrl-C keeps the rows added so far.
 
         :param buffer: One of our buffers or of SB3's, with any ``n_envs``, size, ``n_steps`` or rule;
             episodes; a Minari dataset or its id; or the path of one of these. SB3's form works too: for
