@@ -131,7 +131,7 @@ class GruQNetwork(MixedPrecision):
         :param actions: ``(T - 1, n)``: those taken between the observations; None if ``T`` is 1
         :param states: ``(n, state_size)``: the state before the first observation
         :param lengths: ``(n,)``: the steps that exist, if some are padding
-        :param learning_steps: the first steps, if the features of the others need no gradients
+        :param learning_steps: the first steps, if the others need no gradients
         """
         n = len(states)
         packing = Packing(count_rows(observations), n, lengths)
@@ -151,7 +151,7 @@ class GruQNetwork(MixedPrecision):
         encoded = self.encoder(encoded)
         hidden = hidden.reshape(n, self.gru.num_layers, -1).transpose(0, 1).contiguous()
         # A PackedSequence would skip the padding, but its backward pass on a CPU is quadratic in the length.
-        outputs, hidden = self.gru(packing.unpack(encoded), hidden)
+        outputs, hidden = self._recur(packing.unpack(encoded), hidden, learning_steps)
         outputs = packing.pack(outputs)
         q_values = self.head(th.cat([outputs, encoded], -1) if self.skip_connection else outputs)
         return Unrolled(packing.unpack(q_values), hidden, packing.last_step(inputs))
@@ -160,6 +160,16 @@ class GruQNetwork(MixedPrecision):
         """Return the states after taking ``actions``, of shape ``(n,)``, at the last step."""
         last_features = unrolled.inputs[:, : self.state_sizes[-1]]
         return th.cat([*unrolled.hidden.unbind(), self._one_hot(actions), last_features], -1)
+
+    def _recur(
+        self, steps: th.Tensor, hidden: th.Tensor, learning_steps: int | None
+    ) -> tuple[th.Tensor, th.Tensor]:
+        if learning_steps is None or len(steps) <= learning_steps + 1:  # one more is not worth a pass
+            return self.gru(steps, hidden)
+        learned, hidden = self.gru(steps[:learning_steps], hidden)
+        with th.no_grad():
+            rest, hidden = self.gru(steps[learning_steps:], hidden)
+        return th.cat([learned, rest]), hidden
 
     def _features(self, rows: PyTorchObs, learned_rows: int, n: int) -> th.Tensor:
         # One more step is not worth a pass of its own, in which batch norm might get a single row.

@@ -104,6 +104,21 @@ def test_padded_sequences_get_the_values_and_gradients_of_each_alone(n_layers, l
     th.testing.assert_close(*results)
 
 
+def test_steps_that_only_bootstrap_change_no_value_and_no_gradient():
+    model = build(RecurrentDDQN, policy_kwargs={"n_gru_layers": 2})
+    batch = (
+        th.randn(9, 3, 4),
+        th.randint(2, (8, 3)),
+        th.randn(3, model.policy.state_size),
+        th.tensor([9, 2, 6]),
+    )
+    results = [
+        (values, th.autograd.grad(values[:4].square().mean(), list(model.q_net.parameters())))
+        for values in (model.q_net(*batch, learning_steps).q_values for learning_steps in (4, None))
+    ]
+    th.testing.assert_close(*results)
+
+
 @pytest.mark.parametrize(
     ("space", "kwargs"),
     [
