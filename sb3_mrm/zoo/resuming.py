@@ -9,7 +9,6 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.her import HerReplayBuffer
 
 from sb3_mrm.buffers import PartitionedReplayBuffer
-from sb3_mrm.buffers.data.transfer import _identity
 from sb3_mrm.buffers.sb3.fit import check_fit
 from sb3_mrm.buffers.sb3.loading import fitted
 from sb3_mrm.errors import Location
@@ -59,10 +58,6 @@ def load_buffer(
 
 def _check_demonstrations(saved: Any, wanted: Any) -> None:
     """The saved buffer holds them, so their file may be gone, but it may not have changed unnoticed."""
-    given = _identities(wanted) if isinstance(wanted, PartitionedReplayBuffer) else None
-    if given and given != _identities(saved):
+    is_given = isinstance(wanted, PartitionedReplayBuffer) and wanted._demonstrations()
+    if is_given and (saved._demonstrations_only_in(wanted) or wanted._demonstrations_only_in(saved)):
         raise ValueError("The saved buffer has other demonstrations.")
-
-
-def _identities(buffer: PartitionedReplayBuffer) -> set[bytes]:
-    return set(map(_identity, buffer._demonstrations()))

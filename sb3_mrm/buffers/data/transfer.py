@@ -193,21 +193,25 @@ class DataTransfer(SB3Samples):
     def _new_to_us(self, source: "DataTransfer", labelled: bool) -> list[Episode]:
         """The source's episodes. Its demonstrations join ours, if we have any and not these already."""
         self._units.transposed |= source._units.transposed
-        held = defaultdict[bytes, list[Episode]](list)
-        for episode in self._demonstrations():
-            held[_digest(episode)].append(episode)
         positions = np.array(
             [self.labels.index(each) if each in self.labels else -1 for each in source.labels]
         )
-        episodes = []
+        episodes = self._demonstrations_only_in(source) if self._has_demonstrations else []
         for episode in source._stored_episodes(labelled):
-            if episode.is_demonstration and self._has_demonstrations:
-                if not any(self._units.same_actions(episode, each) for each in held[_digest(episode)]):
-                    episodes.append(episode)
-            else:
+            if not (episode.is_demonstration and self._has_demonstrations):
                 known = positions[episode.partitions] if labelled and not episode.is_demonstration else None
                 episodes.append(episode._replace(partitions=known, is_demonstration=False))
         return episodes
+
+    def _demonstrations_only_in(self, other: "DataTransfer") -> list[Episode]:
+        held = defaultdict[bytes, list[Episode]](list)
+        for episode in self._demonstrations():
+            held[_digest(episode)].append(episode)
+        return [
+            episode
+            for episode in other._demonstrations()
+            if not any(self._units.same_actions(episode, each) for each in held[_digest(episode)])
+        ]
 
     def _stored_episodes(self, labelled: bool = False) -> list[Episode]:
         return stored_episodes(self._engine, self._infos_of, labelled)
