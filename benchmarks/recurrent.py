@@ -73,8 +73,11 @@ def speed() -> None:
         for changes in columns.values():
             model = RecurrentDDQN(f"{POLICIES[name]}GruPolicy", envs(), **ours | changes, **shared)
             models.append(model.learn(SEQUENCE * n_envs))  # until whole sequences are stored
+            model.learning_starts = 0  # or the next learn() would begin with another warm-up
             assert model.replay_buffer.draw_sequences(model.batch_size).mask.sum() == ROLLOUT
-        return [name, n_envs, *speeds(models, ROLLOUT)]
+        cells = speeds(models, ROLLOUT)
+        assert all(model._n_updates >= model.num_timesteps // ROLLOUT for model in models)
+        return [name, n_envs, *cells]
 
     print_table(["Observation", "Envs", "RecurrentPPO", *columns], (row(*case) for case in GRID))
 

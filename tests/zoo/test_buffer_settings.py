@@ -77,7 +77,7 @@ def test_demonstrations_are_needed_only_for_the_first_run(command, folder, algo)
     command(f"{train} {resume(algo)}")
     assert saved_buffer(folder, 3).stats()["demonstrations"]["stored"] == 20
     assert "Episode Reward" in command(f"enjoy --algo {algo} {BRIDGE} --no-render -n 30")
-    assert "There is no file or folder 'expert.pkl'" in command(train, 1)
+    assert "There is no file or dataset's folder 'expert.pkl'" in command(train, 1)
     assert "expected a saved buffer's path" in command(
         f"{train} -params 'replay_buffer_kwargs:{{demonstrations: true}}'", 2
     )
