@@ -86,10 +86,10 @@ class Queues:
         if (first := np.where(shares == 0, quotas[: len(shares)], 0)).any():
             shares[:] = (shares + first) / (1 + first.sum())
 
-    def slots(self, partition: int, start: int = 0, stop: int | None = None) -> np.ndarray:
+    def slots(self, partition: int) -> np.ndarray:
         """Where a partition's records lie, oldest first."""
-        ranks = range(self.arrays.rings["count"][partition])[start:stop]
-        _find_slots(self.arrays, partition, ranks.start, slots := np.empty(len(ranks), np.int64))
+        slots = np.empty(self.arrays.rings["count"][partition], np.int64)
+        _find_slots(self.arrays, partition, slots)
         return slots
 
     def births(self, slots: np.ndarray) -> np.ndarray:
@@ -272,7 +272,7 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 @entry_kernel
-def _find_slots(queues: QueueArrays, partition: int, first_rank: int, slots: np.ndarray) -> None:
+def _find_slots(queues: QueueArrays, partition: int, slots: np.ndarray) -> None:
     ring = queues.rings[partition]
     for row in range(len(slots)):
-        slots[row] = slot_at(queues, ring, ring.front + first_rank + row)
+        slots[row] = slot_at(queues, ring, ring.front + row)

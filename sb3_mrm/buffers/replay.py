@@ -24,6 +24,7 @@ from sb3_mrm.buffers.engine import Engine
 from sb3_mrm.buffers.records import DRAWS, Column
 from sb3_mrm.buffers.sampling.sampler import Choice, whole_partition
 from sb3_mrm.buffers.sampling.schemes import PriorityFunction
+from sb3_mrm.buffers.sb3.loading import carry_over
 from sb3_mrm.buffers.sb3.samples import HOLDS_SEQUENCES
 from sb3_mrm.buffers.settings import MAX_BUFFER_SIZE, MAX_ENVS, Settings
 from sb3_mrm.buffers.steps import Infos, Observations
@@ -31,7 +32,7 @@ from sb3_mrm.callers import caller, direct_caller
 from sb3_mrm.checks import real_number, suggestion, whole_number
 from sb3_mrm.rules import Label, Rule, Shares, resolve_partitions
 from sb3_mrm.rules.labeller import plain_label
-from sb3_mrm.rules.partitions import changed_quotas
+from sb3_mrm.rules.partitions import batch_shares, changed_quotas
 
 _SB3_ARGUMENTS = (
     *("buffer_size", "observation_space", "action_space", "device", "n_envs"),
@@ -187,9 +188,7 @@ class PartitionedReplayBuffer(DataTransfer):
     @property
     def quotas(self) -> dict[Label, float]:
         """Each label's share of a batch. They sum to 1."""
-        shares, count = self._engine.queues.arrays.quotas.copy(), self._partitions.rule_partitions
-        shares[:count] *= 1 - shares[count:].sum()
-        return dict(zip(self.labels, shares.tolist(), strict=True))
+        return batch_shares(self._partitions, self._engine.queues.arrays.quotas.tolist())
 
     @property
     def capacities(self) -> dict[Label, float] | None:
@@ -292,7 +291,7 @@ class PartitionedReplayBuffer(DataTransfer):
     def update_priorities(self, handles: ArrayLike | th.Tensor, td_errors: ArrayLike | th.Tensor) -> None:
         """Set the priorities of drawn rows. Rows evicted since are skipped, and with ``alpha=0`` all are."""
         self._batches_unweighted = 0
-        if self._scheme.alpha or self.track_td_errors:
+        if self.wants_td_errors:
             handles, td_errors = to_array(handles), to_array(td_errors)
             with self._engine_lock:
                 self._engine.priorities.update(self._engine.queues.arrays, handles, td_errors)
@@ -351,9 +350,9 @@ class PartitionedReplayBuffer(DataTransfer):
     def __setstate__(self, saved: dict[str, Any]) -> None:
         migrations.widen_records(state := saving.unpack(saved, self))
         self._from_state(state)
-        if direct_caller(self, OffPolicyAlgorithm, "load_replay_buffer"):
+        if model := direct_caller(self, OffPolicyAlgorithm, "load_replay_buffer"):
             self._hold_actions(in_env_units=False)
-        self._after_loading()
+            carry_over(self, model)  # SB3 would keep the saved size and envs.
 
     def _rebuild(self, **changes: Any) -> None:
         """Take another size, number of envs or storage, and keep the labels, priorities and statistics."""

@@ -86,6 +86,14 @@ def _with_demonstrations(partitions: Partitions) -> Partitions:
     return partitions._replace(labels=(*partitions.labels, DEMONSTRATIONS), quotas=(*partitions.quotas, 0.5))
 
 
+def batch_shares(partitions: Partitions, quotas: Sequence[float]) -> dict[Label, float]:
+    """Each label's share of a whole batch. The rule's quotas divide what the demonstrations leave."""
+    count = partitions.rule_partitions
+    left = 1 - sum(quotas[count:])
+    shares = *(quota * left for quota in quotas[:count]), *quotas[count:]
+    return dict(zip(partitions.labels, shares, strict=True))
+
+
 def changed_quotas(partitions: Partitions, old: Sequence[float], given: Shares) -> tuple[float, ...]:
     """The quotas after a user's change, which may name only the demonstrations, or only the rest."""
     labels, count = partitions.labels, partitions.rule_partitions

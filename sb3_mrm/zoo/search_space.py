@@ -8,7 +8,7 @@ from rl_zoo3.hyperparams_opt import HYPERPARAMS_SAMPLER
 
 from sb3_mrm.errors import Location, normalized
 from sb3_mrm.rules import Partitions
-from sb3_mrm.rules.partitions import DEMONSTRATIONS
+from sb3_mrm.rules.partitions import DEMONSTRATIONS, batch_shares
 from sb3_mrm.yaml_files import read_value
 from sb3_mrm.zoo import ALGORITHM_CLASSES
 from sb3_mrm.zoo.blocks import Block, parameters, setting_types
@@ -82,9 +82,7 @@ class Space:
 
 def shares_of(partitions: Partitions) -> dict[str, dict[Any, float]]:
     """A buffer's quotas and capacities, in the form in which they are suggested."""
-    quotas = dict(zip(partitions.labels, partitions.quotas, strict=True))
-    left = 1 - sum(partitions.quotas[partitions.rule_partitions :])  # by the demonstrations
-    quotas |= {label: quotas[label] * left for label in partitions.labels[: partitions.rule_partitions]}
+    quotas = batch_shares(partitions, partitions.quotas)
     return {"quotas": quotas, "capacities": dict(zip(quotas, partitions.capacities or (), strict=False))}
 
 

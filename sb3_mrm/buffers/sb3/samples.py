@@ -16,7 +16,6 @@ from sb3_mrm.buffers.records import make_workspace
 from sb3_mrm.buffers.sb3.adapter import CANNOT_WEIGH, TrackedBatch
 from sb3_mrm.buffers.sb3.arrays import SB3Arrays
 from sb3_mrm.buffers.sb3.fit import check_fit, follow_model
-from sb3_mrm.buffers.sb3.loading import carry_over
 from sb3_mrm.buffers.sb3.sbx import TAKES_NO_WEIGHTS, batches_in_sample, is_sbx
 from sb3_mrm.callers import caller, direct_caller
 
@@ -50,12 +49,6 @@ class SB3Samples(SB3Arrays):
             if self._insists_on_weights:
                 raise ValueError(TAKES_NO_WEIGHTS)
             check_fit(self, model)
-
-    def _after_loading(self) -> None:
-        """Take the size and the envs of the model that is loading this buffer, which SB3 would not."""
-        model = direct_caller(self, OffPolicyAlgorithm, "load_replay_buffer")
-        if model is not None:
-            carry_over(self, model)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Samples:  # type: ignore[override]
         """SB3's interface. Weights and priorities reach a stock algorithm's loss through the rewards."""
