@@ -25,13 +25,14 @@ def mask_columns(action_space: spaces.Space, is_n_step_transition: bool) -> list
 def packed_masks(infos: Sequence[dict[str, Any]], terminated: np.ndarray, n_actions: int) -> np.ndarray:
     """Those in one step's infos. Nothing is bootstrapped from a terminal state, so it needs none."""
     masks = np.ones((len(infos), n_actions), bool)
-    for env in np.flatnonzero(~terminated).tolist():
-        if NEXT_MASK not in infos[env]:
-            raise ValueError(
-                f"A buffer with action_masks=True needs info[{NEXT_MASK!r}], the legal actions at next_obs. "
-                "Add it to each step's info, or build the buffer without that setting."
-            )
-        masks[env] = checked_masks(infos[env][NEXT_MASK], n_actions, 1)
+    going_on = np.flatnonzero(~terminated).tolist()
+    if any(NEXT_MASK not in infos[env] for env in going_on):
+        raise ValueError(
+            f"A buffer with action_masks=True needs info[{NEXT_MASK!r}], the legal actions at next_obs. "
+            "Add it to each step's info, or build the buffer without that setting."
+        )
+    if going_on:
+        masks[going_on] = checked_masks([infos[env][NEXT_MASK] for env in going_on], n_actions, len(going_on))
     return np.packbits(~masks, axis=1)
 
 

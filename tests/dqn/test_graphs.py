@@ -129,8 +129,9 @@ def test_default_settings_are_replayed_and_stepped_by_the_fused_adam(algorithm):
             MINATAR, settings={"replay_buffer_class": PrioritizedReplayBuffer}, layer_norm=True, dueling=True
         ),
         maker(spaces.Dict(image=MINIGRID, vector=spaces.Box(0, 1, (2,))), settings={"double_q": True}),
+        maker(MINATAR, settings={"double_q": True, "loss": "c51"}, noisy=True),
     ],
-    ids=["frames", "grid", "dict"],
+    ids=["frames", "grid", "dict", "noisy"],
 )
 def test_convolutions_are_replayed_and_equal_the_plain_path(make):
     assert is_replayed(assert_same_runs(make))

@@ -20,8 +20,7 @@ def test_the_layer_by_hand(monkeypatch):
     layer.weight.data, layer.bias.data = th.tensor([[1.0, 2, 3, 4]]), th.tensor([5.0])
     inputs = th.tensor([[1.0, 1, 2, 0]])
     assert layer(inputs).item() == 14
-    normals = {1: th.tensor([[-9.0]]), 4: th.tensor([[4.0, -1, 16, 1]])}
-    monkeypatch.setattr(th, "randn_like", lambda like: normals[like.shape[1]])
+    monkeypatch.setattr(th, "randn", lambda *size, **kind: th.tensor([[4.0, -1, 16, 1, -9]]))
     layer.draws_noise = True
     assert layer(inputs).item() == 14 - 3 * 0.25 * (2 - 1 + 2 * 4 + 1)
 

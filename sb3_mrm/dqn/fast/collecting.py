@@ -17,6 +17,7 @@ from sb3_mrm.dqn.fast.guard import Guard
 from sb3_mrm.dqn.fast.networks import QFunction
 from sb3_mrm.dqn.masking import ILLEGAL, only_legal
 from sb3_mrm.dqn.observations import Observation
+from sb3_mrm.dqn.policies.layers import drawing_noise, noisy_layers
 
 if TYPE_CHECKING:
     from sb3_mrm.dqn import DQN
@@ -31,6 +32,7 @@ class Collecting:
     def __init__(self, guard: Guard, model: "DQN", env: VecEnv, buffer: ReplayBuffer) -> None:
         self._model: Any = model
         self._networks = [QFunction(guard, getattr(model, name)) for name in model._acting_networks]
+        self._noisy_layers = noisy_layers(*(each.network for each in self._networks))
         self._sample_all = None
         if len(self._networks) == 2 and env.num_envs > 1:
             space = guard.attribute(model, "action_space")
@@ -53,30 +55,35 @@ class Collecting:
             and guard.is_stock(policy, "predict", "_predict", "obs_to_tensor", "set_training_mode")
             and networks == [guard.item(policy._modules, name) for name in model._acting_networks]
             and all(guard.is_stock(each, "_predict") and guard.is_unhooked(each) for each in networks)
-            and not any(getattr(each, "noisy", False) for each in networks)
         )
         return cls(guard, model, env, buffer) if applies else None
 
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None, n_envs: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        model, networks = self._model, self._networks
-        if model.num_timesteps < learning_starts:
-            return model._sample_action(learning_starts, action_noise, n_envs)
-        if model.uses_action_masks:
-            actions = self._legal_actions(model._last_masks)
-        elif not networks:  # RecurrentDDQN: `predict` would repeat the pass that advances the state
-            actions = model._advance(model._explore)
-        elif len(networks) == 2:
-            values = [each.evaluate(model._last_obs) for each in networks]
-            actions = model._mixed_actions(*values, self._sample_all)
-        elif n_envs > 1:
-            actions = model._explore(networks[0].evaluate(model._last_obs).argmax(1))
-        elif np.random.random() < model.exploration_rate:
-            actions = np.array([model.action_space.sample()])
+        if self._model.num_timesteps < learning_starts:
+            return self._model._sample_action(learning_starts, action_noise, n_envs)
+        if self._noisy_layers:
+            with drawing_noise(*self._noisy_layers):
+                actions = self._actions(n_envs)
         else:
-            actions = networks[0].evaluate(model._last_obs).argmax(1)
+            actions = self._actions(n_envs)
         return actions, actions
+
+    def _actions(self, n_envs: int) -> np.ndarray:
+        model, networks = self._model, self._networks
+        if model.uses_action_masks:
+            return self._legal_actions(model._last_masks)
+        if not networks:  # RecurrentDDQN: `predict` would repeat the pass that advances the state
+            return model._advance(model._explore)
+        if len(networks) == 2:
+            values = [each.evaluate(model._last_obs) for each in networks]
+            return model._mixed_actions(*values, self._sample_all)
+        if n_envs > 1 or self._noisy_layers:  # noise is drawn even for an action that epsilon then replaces
+            return model._explore(networks[0].evaluate(model._last_obs).argmax(1))
+        if np.random.random() < model.exploration_rate:
+            return np.array([model.action_space.sample()])
+        return networks[0].evaluate(model._last_obs).argmax(1)
 
     def _legal_actions(self, masks: np.ndarray) -> np.ndarray:
         model = self._model

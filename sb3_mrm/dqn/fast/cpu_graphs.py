@@ -17,7 +17,7 @@ from sb3_mrm.dqn.fast import loops
 from sb3_mrm.dqn.fast.cpu_kernels import Call, ConvolutionsAsProducts, bind_kernels, mkl_is_slow
 
 # After such an operation, what a function does next may differ from call to call.
-_UNREPEATABLE = {th.Tag.nondeterministic_seeded, th.Tag.data_dependent_output, th.Tag.dynamic_output_shape}
+_UNREPEATABLE = {th.Tag.data_dependent_output, th.Tag.dynamic_output_shape}
 
 
 class _Recorder(TorchDispatchMode):
@@ -38,10 +38,11 @@ def record(
 ) -> tuple[Callable[[], None] | None, Any]:
     """Return a function that runs the same kernels on the same memory again, and where their result lies.
 
-    Both are None if the function drew random numbers or read a tensor's values.
+    Both are None if the function read a tensor's values. Only replays use up random numbers.
     """
     with_numba = loops.are_worthwhile(weights)
-    with ConvolutionsAsProducts() if with_numba and mkl_is_slow() else nullcontext(), _Recorder() as recorder:
+    rewriting = ConvolutionsAsProducts() if with_numba and mkl_is_slow() else nullcontext()
+    with th.random.fork_rng(devices=[]), rewriting, _Recorder() as recorder:
         outputs = function()
     if any(_UNREPEATABLE.intersection(call.operation.tags) for call in recorder.calls):
         return None, None

@@ -9,6 +9,7 @@ from torch import nn
 
 from sb3_mrm.dqn.fast.guard import Guard
 from sb3_mrm.dqn.policies import GridCNN
+from sb3_mrm.dqn.policies.layers import NoisyLinear
 from sb3_mrm.dqn.policies.networks import QNetwork
 
 _LAYERS = {
@@ -25,7 +26,7 @@ _LAYERS = {
         nn.Flatten,
         nn.Unflatten,
     ),
-    *(nn.Sequential, nn.ModuleDict, nn.ModuleList, GridCNN, QNetwork, StockQNetwork),
+    *(nn.Sequential, nn.ModuleDict, nn.ModuleList, NoisyLinear, GridCNN, QNetwork, StockQNetwork),
 }
 # All that any other module's `forward` may name, apart from its own layers and parameters.
 _GLOBALS = (th, nn, nn.functional)

@@ -20,7 +20,7 @@ from sb3_mrm.dqn.fast.guard import Guard, is_library_code
 from sb3_mrm.dqn.fast.networks import QFunction, runs_stock_code
 from sb3_mrm.dqn.fast.update import LossFunction, Updater, steps_only_the_network
 from sb3_mrm.dqn.losses import check_loss, find_loss, greedy_values, huber, mse, td_loss, td_targets
-from sb3_mrm.dqn.policies.layers import drawing_noise
+from sb3_mrm.dqn.policies.layers import drawing_noise, noisy_layers
 from sb3_mrm.dqn.replay import Minibatch
 
 if TYPE_CHECKING:
@@ -49,14 +49,14 @@ class Training(ABC):
         self._online, self._target = (
             QFunction(guard, each, self._is_categorical) for each in (model.q_net, model.q_net_target)
         )
-        self._is_noisy = getattr(model.q_net, "noisy", False)
+        self._noisy_layers = noisy_layers(model.q_net, model.q_net_target)
         self._updater = Updater(guard, model, self._online, loss_function)
         # Targets are computed ahead only where no step moves them, and no row affects another.
         target = model.q_net_target
         is_flat = type(target.features_extractor) is FlattenExtractor
         is_row_wise = self._target.is_perceptron or (is_flat and runs_stock_code(guard, target))
         is_apart = set(self._online.parameters).isdisjoint(self._target.parameters)
-        is_steady = not (self._is_noisy or self._is_categorical)  # noise is drawn in turn, and atoms may move
+        is_steady = not (self._noisy_layers or self._is_categorical)  # noise is drawn in turn, and atoms move
         self._may_draw_ahead = self._updater.is_fused and is_row_wise and is_apart and is_steady
 
     @classmethod
@@ -70,9 +70,9 @@ class Training(ABC):
 
     def train(self, buffer: ReplayBuffer, gradient_steps: int, batch_size: int) -> float:
         """Return the sum of the steps' losses."""
-        if not self._is_noisy:
+        if not self._noisy_layers:
             return self._train(buffer, gradient_steps, batch_size)
-        with drawing_noise(self._online.network, self._target.network):
+        with drawing_noise(*self._noisy_layers):
             return self._train(buffer, gradient_steps, batch_size)
 
     def _train(self, buffer: ReplayBuffer, gradient_steps: int, batch_size: int) -> float:

@@ -107,8 +107,8 @@ class Updater:
 
     def _hand_over(self, trainable: list[th.Tensor], gradients: Gradients) -> bool:
         """Give the parameters their gradients, and tell whether the fused Adam is ready to step them."""
-        if len(trainable) < len(self._network.parameters):  # a layer may have been frozen since the last step
-            self._network.network.zero_grad()
+        for parameter in self._network.parameters if len(trainable) < len(self._network.parameters) else ():
+            parameter.grad = None  # a layer may have been frozen since the last step
         used = []
         for parameter, gradient in zip(trainable, gradients, strict=True):
             parameter.grad = None if gradient is None else gradient.contiguous()

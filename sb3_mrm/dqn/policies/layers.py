@@ -29,7 +29,7 @@ class NoisyLinear(nn.Module):
     It has noise only inside :func:`drawing_noise`, and there each row gets a draw of its own.
     """
 
-    draws_noise = False
+    noisy, draws_noise = True, False
 
     def __init__(self, plain: nn.Linear) -> None:
         super().__init__()
@@ -42,12 +42,10 @@ class NoisyLinear(nn.Module):
         means = F.linear(inputs, self.weight, self.bias)
         if not self.draws_noise:
             return means
-        return means + _noise(means) * F.linear(_noise(inputs) * inputs, self.weight_sigma, self.bias_sigma)
-
-
-def _noise(like: th.Tensor) -> th.Tensor:
-    normal = th.randn_like(like)
-    return normal.abs().sqrt().copysign(normal)
+        n_inputs, n_outputs = inputs.shape[-1], means.shape[-1]
+        normal = th.randn(*inputs.shape[:-1], n_inputs + n_outputs, dtype=means.dtype, device=means.device)
+        of_inputs, of_outputs = normal.abs().sqrt().copysign(normal).split([n_inputs, n_outputs], -1)
+        return means.addcmul(of_outputs, F.linear(of_inputs * inputs, self.weight_sigma, self.bias_sigma))
 
 
 def add_noise(layers: nn.Module) -> None:
@@ -58,11 +56,16 @@ def add_noise(layers: nn.Module) -> None:
                 setattr(parent, name, NoisyLinear(layer))
 
 
+def noisy_layers(*modules: nn.Module) -> list[NoisyLinear]:
+    """Return those among these networks or layers."""
+    noisy = (module for module in modules if getattr(module, "noisy", False))
+    return [each for module in noisy for each in module.modules() if isinstance(each, NoisyLinear)]
+
+
 @contextmanager
-def drawing_noise(*networks: nn.Module) -> Iterator[None]:
-    """Let these networks' noisy layers, if they have any, draw their noise."""
-    noisy = (network for network in networks if getattr(network, "noisy", False))
-    layers = [each for network in noisy for each in network.modules() if isinstance(each, NoisyLinear)]
+def drawing_noise(*modules: nn.Module) -> Iterator[None]:
+    """Let the noisy layers among these networks or layers, if there are any, draw their noise."""
+    layers = noisy_layers(*modules)
     for layer in layers:
         layer.draws_noise = True
     try:
