@@ -166,22 +166,25 @@ sb3_mrm/MountainCarShaped-v0:
 # One setting for all five games, tuned on Asterix-v0 and Seaquest-v0.
 MinAtar/Asterix-v0: &minatar
   policy: CnnPolicy
-  n_envs: 32
+  n_envs: 40
   n_timesteps: 1000000
-  learning_rate: lin_0.004
+  learning_rate: lin_0.005
   batch_size: 64
   buffer_size: 500000
-  learning_starts: 5000
+  learning_starts: 2000
   gamma: 0.99
   n_steps: 3
   loss: hl_gauss
-  value_range: [0, 20]
-  n_atoms: 32
+  value_range: [-1, 23]
+  n_atoms: 48
   train_freq: 1
-  target_update_interval: 2000
-  exploration_fraction: 0.1
+  target_update_interval: 640
+  exploration_fraction: 0.03
   exploration_final_eps: 0.002
-  policy_kwargs: {layer_norm: true}
+  policy_kwargs:
+    layer_norm: true
+    features_extractor_kwargs: {pooled_filters: 32}
+    optimizer_kwargs: {weight_decay: 0.1, decoupled_weight_decay: true}
   replay_buffer_class: PartitionedReplayBuffer
 MinAtar/Breakout-v0: *minatar
 MinAtar/Freeway-v0: *minatar

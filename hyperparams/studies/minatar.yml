@@ -12,7 +12,9 @@ arms:
   recipe: {}
   uniform: {replay_buffer_class: null}
   squared-error: {loss: mse, value_range: null, n_atoms: null}
-  no-layer-norm: {policy_kwargs: {}}
+  no-pooling: {policy_kwargs: {layer_norm: true, optimizer_kwargs: &decay {weight_decay: 0.1, decoupled_weight_decay: true}}}
+  no-layer-norm: {policy_kwargs: {features_extractor_kwargs: &pooling {pooled_filters: 32}, optimizer_kwargs: *decay}}
+  no-weight-decay: {policy_kwargs: {layer_norm: true, features_extractor_kwargs: *pooling}}
   one-step: {n_steps: 1}
 envs:
   Asterix: {env: MinAtar/Asterix-v0, score_range: [0, 42]}

@@ -130,8 +130,9 @@ def test_default_settings_are_replayed_and_stepped_by_the_fused_adam(algorithm):
         ),
         maker(spaces.Dict(image=MINIGRID, vector=spaces.Box(0, 1, (2,))), settings={"double_q": True}),
         maker(MINATAR, settings={"double_q": True, "loss": "c51"}, noisy=True),
+        maker(MINATAR, features_extractor_kwargs={"pooled_filters": 16}),
     ],
-    ids=["frames", "grid", "dict", "noisy"],
+    ids=["frames", "grid", "dict", "noisy", "pooled"],
 )
 def test_convolutions_are_replayed_and_equal_the_plain_path(make):
     assert is_replayed(assert_same_runs(make))

@@ -61,6 +61,29 @@ def test_a_convolution_is_normalised_over_all_channels_and_places():
     th.testing.assert_close(extractor(grid[None, :, :, None]), th.tensor([[0, 0.848528, 1.131371, 0]]))
 
 
+def test_pooled_filters_add_a_pattern_wherever_it_lies():
+    extractor = GridCNN(spaces.Box(0, 1, (6, 7, 1)), features_dim=1, pooled_filters=2)
+    weight = th.zeros(2, 1, 5, 5)
+    weight[0, 0, 2, 2:4] = 1  # two neighbours in a row give 2, and the other filter always gives 1.5
+    extractor.pooled[0].load_state_dict({"weight": weight, "bias": th.tensor([0, 1.5])})
+    set_dense(extractor.pooled[-1], [[7, 3]], [0])
+    set_dense(extractor.linear[0], [[0] * 16 * 4 * 5], [10])
+    grids = th.zeros(3, 6, 7, 1)
+    grids[0, 0, :2] = grids[1, 5, 5:] = grids[2, 2:4, 3] = 1  # in two corners, and then in a column
+    th.testing.assert_close(extractor(grids), th.tensor([[17.0], [17], [13]]), atol=1e-3, rtol=0)
+
+
+def test_pooled_filters_go_with_layer_norm_and_noise_and_are_saved(tmp_path):
+    network = {"layer_norm": True, "noisy": True, "features_extractor_kwargs": {"pooled_filters": 4}}
+    model = build(DQN, Noise(MINATAR), "Cnn", policy_kwargs=network).learn(12)
+    assert kinds_of(model.q_net.features_extractor) == [
+        *("Conv2d", "GroupNorm", "ReLU", "Flatten", "NoisyLinear", "LayerNorm", "ReLU"),
+        *("Conv2d", "MaxPool2d", "Flatten", "LayerNorm", "ReLU", "NoisyLinear"),
+    ]
+    model.save(tmp_path / "model")
+    assert_same_weights(DQN.load(tmp_path / "model", device="cpu").policy, model.policy)
+
+
 @pytest.mark.parametrize(
     ("space", "extractor_kwargs", "convolutions"),
     [(IMAGE, {}, 3), (MINATAR, {}, 1), (MINATAR, {"layer_norm": True}, 1)],

@@ -11,7 +11,7 @@ from sb3_mrm.dqn.policies.layers import with_layer_norm
 from sb3_mrm.dqn.settings import choice
 
 _SMALLEST_NATURE_SIDE = 36
-_KERNEL_SIDE = 3
+_KERNEL_SIDE, _POOLED_KERNEL_SIDE = 3, 5
 
 
 class GridCNN(BaseFeaturesExtractor):
@@ -21,6 +21,8 @@ class GridCNN(BaseFeaturesExtractor):
     :param filters: output channels of the convolution
     :param layer_norm: normalise after both layers
     :param channel_axis: 0 for channels first or -1 for last; by default it is told from the shape
+    :param pooled_filters: the 5x5 filters of a convolution beside it. Only each one's strongest response
+        in the grid is kept, so that a pattern learned in one place is known in all; 0 for none
     """
 
     def __init__(
@@ -30,6 +32,7 @@ class GridCNN(BaseFeaturesExtractor):
         filters: int = 16,
         layer_norm: bool = False,
         channel_axis: int | None = None,
+        pooled_filters: int = 0,
     ) -> None:
         super().__init__(observation_space, whole_number("features_dim", features_dim, 1))
         if not _is_grid(observation_space):
@@ -45,11 +48,23 @@ class GridCNN(BaseFeaturesExtractor):
         n_outputs = filters * (shape[0] - height + 1) * (shape[1] - width + 1)
         self.cnn = nn.Sequential(nn.Conv2d(channels, filters, (height, width)), nn.ReLU(), nn.Flatten())
         self.linear = nn.Sequential(nn.Linear(n_outputs, self.features_dim), nn.ReLU())
+        self.pooled: nn.Module | None = None
+        if pooled_filters := whole_number("pooled_filters", pooled_filters, 0):
+            if pooled_filters == 1:
+                raise ValueError("pooled_filters are normalised against each other: give at least 2, or 0")
+            self.pooled = nn.Sequential(
+                nn.Conv2d(channels, pooled_filters, _POOLED_KERNEL_SIDE, padding=_POOLED_KERNEL_SIDE // 2),
+                *(nn.MaxPool2d((shape[0], shape[1])), nn.Flatten(), nn.LayerNorm(pooled_filters), nn.ReLU()),
+                nn.Linear(pooled_filters, self.features_dim),
+            )
         if choice("layer_norm", layer_norm, (False, True)):
             add_layer_norm(self)
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
-        return self.linear(self.cnn(observations.movedim(self.channel_axis + 1, 1)))
+        grids = observations.movedim(self.channel_axis + 1, 1)
+        if self.pooled is None:
+            return self.linear(self.cnn(grids))
+        return self.linear[1:](self.linear[0](self.cnn(grids)) + self.pooled(grids))
 
 
 class CombinedGridExtractor(CombinedExtractor):
@@ -103,15 +118,14 @@ def fitting_extractor(
 def add_layer_norm(extractor: nn.Module) -> None:
     """Give layer norm to each ``NatureCNN`` and ``GridCNN`` in the extractor that has none yet."""
     for part in list(extractor.modules()):
-        if type(part) in (NatureCNN, GridCNN) and not has_layer_norm(part):
+        if type(part) in (NatureCNN, GridCNN) and not has_layer_norm(part.get_submodule("linear")):
             part.cnn, part.linear = with_layer_norm(part.cnn), with_layer_norm(part.linear)  # type: ignore[arg-type]
 
 
 def dense_parts(extractor: nn.Module) -> list[nn.Module]:
-    """Return the dense layers at the end of each ``NatureCNN`` and ``GridCNN`` in the extractor."""
-    return [
-        part.get_submodule("linear") for part in extractor.modules() if type(part) in (NatureCNN, GridCNN)
-    ]
+    """Return the parts that hold the dense layers of each ``NatureCNN`` and ``GridCNN`` in the extractor."""
+    ours = (part for part in extractor.modules() if type(part) in (NatureCNN, GridCNN))
+    return [child for part in ours for child in part.children()]
 
 
 def has_layer_norm(network: nn.Module) -> bool:
