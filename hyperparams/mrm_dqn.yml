@@ -84,27 +84,19 @@ sb3_mrm/Catch-v0:
 
 # Without the symmetry, some seeds settle on drifting off one side.
 CartPole-v1:
-  policy: MlpPolicy
+  <<: *default
   n_envs: 8
-  n_timesteps: 200000
+  n_timesteps: 120000
   env_wrapper: [sb3_mrm.envs.ScaleObservation: {units: [1, 1, 0.07, 0.7]}]
   augment: sb3_mrm.dqn.symmetries.reverse
-  learning_rate: lin_0.002
-  batch_size: 128
-  buffer_size: 100000
   learning_starts: 500
-  gamma: 0.98
   n_steps: 8
-  double_q: true
   loss: mse
-  train_freq: [1, episode]
-  gradient_steps: 16
-  target_update_interval: [2, episode]
+  train_freq: 2
+  target_update_interval: 200
   exploration_fraction: 0.05
-  exploration_final_eps: 0.01
+  exploration_final_eps: 0.05
   policy_kwargs: {net_arch: [64, 64]}
-  replay_buffer_class: PartitionedReplayBuffer
-  replay_buffer_kwargs: {rule: outcome}
 
 MountainCar-v0:
   <<: *default

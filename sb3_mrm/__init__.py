@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from sb3_mrm.rules import Transition as Transition
     from sb3_mrm.rules import batched as batched
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 
 _SUBPACKAGE_OF = {
     "DQN": "dqn",
