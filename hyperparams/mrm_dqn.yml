@@ -113,17 +113,22 @@ MountainCar-v0:
   exploration_fraction: 0.02
   exploration_final_eps: 0.01
 
+# With more exploration the agent settles on a slower swing. Without the symmetry, a seed may never find the goal.
 Acrobot-v1:
   <<: *default
   n_envs: 8
   n_timesteps: 200000
+  augment: sb3_mrm.dqn.symmetries.mirror_acrobot
   buffer_size: 200000
-  n_steps: 3
+  n_steps: 1
+  loss: mse
   train_freq: 4
-  gradient_steps: 2
+  gradient_steps: 4
   target_update_interval: 250
   exploration_fraction: 0.05
-  exploration_final_eps: 0.1
+  exploration_initial_eps: 0.3
+  exploration_final_eps: 0.01
+  policy_kwargs: {net_arch: [64, 64, 64], dueling: true}
 
 LunarLander-v3:
   <<: *default

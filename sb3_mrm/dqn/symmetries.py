@@ -1,4 +1,4 @@
-"""Symmetries of Cart Pole and Ball Avoider, for ``DQN(augment=...)``.
+"""Symmetries of Cart Pole, Acrobot and Ball Avoider, for ``DQN(augment=...)``.
 
 They need observations that are zero at the centre. ``ScaleObservation`` makes them so, and
 ``VecNormalize`` does not.
@@ -23,6 +23,13 @@ def reverse(observations: th.Tensor, actions: th.Tensor, next_observations: th.T
     return observations * signs, actions ^ flipped, next_observations * signs
 
 
+def mirror_acrobot(observations: th.Tensor, actions: th.Tensor, next_observations: th.Tensor) -> Rows:
+    """In half of Acrobot's transitions, negate the sines, the velocities and the torque."""
+    flipped = th.randint(2, actions.shape, device=actions.device)
+    signs = 1.0 - 2.0 * flipped * observations.new_tensor([0, 1, 0, 1, 1, 1])
+    return observations * signs, actions + 2 * flipped * (1 - actions), next_observations * signs
+
+
 def mirror(observations: th.Tensor, actions: th.Tensor, next_observations: th.Tensor) -> Rows:
     """Mirror each of Ball Avoider's transitions from east to west, north to south, both or neither."""
     flipped = th.randint(2, (len(actions), 2), device=actions.device)
@@ -43,7 +50,7 @@ def mirror_and_shuffle(observations: th.Tensor, actions: th.Tensor, next_observa
     return mirror(before, actions, after)
 
 
-SYMMETRIES = (reverse, mirror, mirror_and_shuffle)
+SYMMETRIES = (reverse, mirror_acrobot, mirror, mirror_and_shuffle)
 
 
 def is_centred(space: spaces.Space) -> bool:
@@ -53,7 +60,7 @@ def is_centred(space: spaces.Space) -> bool:
 
 def check_symmetry(augment: Augment, observations: spaces.Space, actions: spaces.Space) -> None:
     """Refuse one of this module's functions on spaces where its transitions would be false."""
-    for function, count in zip(SYMMETRIES, (2, 4, 4), strict=True):
+    for function, count in zip(SYMMETRIES, (2, 3, 4, 4), strict=True):
         if augment is function and not (is_centred(observations) and actions == spaces.Discrete(count)):
             raise ValueError(
                 f"augment={function.__name__} needs {count} actions and observations that are zero at the "

@@ -7,7 +7,7 @@ import torch as th
 
 from sb3_mrm import DQN, RecurrentDDQN
 from sb3_mrm.dqn.closeness import ClosenessExtractor
-from sb3_mrm.dqn.symmetries import mirror, mirror_and_shuffle, reverse
+from sb3_mrm.dqn.symmetries import mirror, mirror_acrobot, mirror_and_shuffle, reverse
 from sb3_mrm.envs import BallAvoider, BallAvoiderRelative, ScaleObservation
 from tests.dqn.helpers import DEVICES, assert_same_weights, build
 
@@ -68,6 +68,22 @@ def test_a_reversed_transition_is_one_that_cart_pole_makes():
     states, actions = th.randn(50, 4) / 10, th.randint(2, (50, 1))
     rows = reverse(states, actions, th.stack(list(map(following, states, actions))))
     assert 10 < (rows[1] != actions).sum() < 40
+    th.testing.assert_close(rows[2], th.stack(list(map(following, *rows[:2]))))
+
+
+def test_a_mirrored_transition_is_one_that_acrobot_makes():
+    env = gym.make("Acrobot-v1").unwrapped
+
+    def following(observation, action):
+        env.reset(seed=0)
+        env.state = th.cat([observation[1:4:2].atan2(observation[:4:2]), observation[4:]]).double().numpy()
+        return th.as_tensor(env.step(action.item())[0])
+
+    th.manual_seed(0)
+    angles, actions = th.randn(50, 2), th.randint(3, (50, 1))
+    before = th.cat([th.stack([angles.cos(), angles.sin()], 2).flatten(1), th.randn(50, 2)], 1)
+    rows = mirror_acrobot(before, actions, th.stack(list(map(following, before, actions))))
+    assert 10 < (rows[0] != before).any(1).sum() < 40
     th.testing.assert_close(rows[2], th.stack(list(map(following, *rows[:2]))))
 
 
