@@ -97,6 +97,7 @@ CartPole-v1:
   exploration_fraction: 0.05
   exploration_final_eps: 0.05
   policy_kwargs: {net_arch: [64, 64]}
+  replay_buffer_kwargs: {rule: outcome}
 
 MountainCar-v0:
   <<: *default

@@ -13,4 +13,4 @@ hyperparams:
   exploration_final_eps: 0.01
 arms:
   uniform: {replay_buffer_kwargs: {rule: uniform}}
-  recipe: {replay_buffer_kwargs: {rule: outcome}}
+  recipe: {}

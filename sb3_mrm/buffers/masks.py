@@ -31,8 +31,12 @@ def packed_masks(infos: Sequence[dict[str, Any]], terminated: np.ndarray, n_acti
             f"A buffer with action_masks=True needs info[{NEXT_MASK!r}], the legal actions at next_obs. "
             "Add it to each step's info, or build the buffer without that setting."
         )
-    if going_on:
-        masks[going_on] = checked_masks([infos[env][NEXT_MASK] for env in going_on], n_actions, len(going_on))
+    given = [infos[env][NEXT_MASK] for env in going_on]
+    try:
+        masks[going_on] = checked_masks(given, n_actions, len(given))
+    except ValueError:  # One by one is slower, but names the mask that is at fault.
+        for env, mask in zip(going_on, given, strict=True):
+            masks[env] = checked_masks(mask, n_actions, 1)
     return np.packbits(~masks, axis=1)
 
 

@@ -60,6 +60,11 @@ def is_centred(space: spaces.Space) -> bool:
 
 def check_symmetry(augment: Augment, observations: spaces.Space, actions: spaces.Space) -> None:
     """Refuse one of this module's functions on spaces where its transitions would be false."""
+    if augment is mirror_acrobot and observations.shape != (6,):
+        raise ValueError(
+            f"augment=mirror_acrobot needs Acrobot's six observations, not the shape {observations.shape}: "
+            "set augment to None"
+        )
     for function, count in zip(SYMMETRIES, (2, 3, 4, 4), strict=True):
         if augment is function and not (is_centred(observations) and actions == spaces.Discrete(count)):
             raise ValueError(

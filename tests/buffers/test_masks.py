@@ -12,6 +12,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_mrm import PartitionedReplayBuffer
 from sb3_mrm.buffers import Batch
+from sb3_mrm.buffers.masks import packed_masks
 from tests.buffers.streams import COUNTER, add, assert_same
 
 ELEVEN = spaces.Discrete(11)
@@ -92,6 +93,12 @@ def test_data_without_good_masks_is_refused_whole():
     assert buffer.episodes() == []
     with pytest.raises(ValueError, match="needs Discrete actions"):
         PartitionedReplayBuffer(9, COUNTER, spaces.MultiBinary(2), action_masks=True)
+
+
+def test_the_one_bad_mask_of_a_step_is_named():
+    infos = [{"action_mask": [1, 0, 1]}] * 7 + [{"action_mask": [1, 0]}]
+    with pytest.raises(ValueError, match=r"shape \(3,\), not \[1, 0\]"):
+        packed_masks(infos, np.zeros(8, bool), 3)
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])

@@ -130,6 +130,11 @@ def test_what_cannot_augment_is_refused(algorithm, augment, message):
         model.learn(1)
 
 
+def test_mirroring_another_view_of_acrobot_is_refused():
+    with pytest.raises(ValueError, match="six observations"):
+        build(DQN, "sb3_mrm/AcrobotNoVel-v1", augment=mirror_acrobot)
+
+
 def test_mirroring_pixel_coordinates_is_refused():
     with pytest.raises(ValueError, match="ScaleObservation"):
         build(DQN, "sb3_mrm/BallAvoider-v0", augment=mirror)

@@ -41,6 +41,30 @@ def test_the_size_of_the_noise_is_learned_in_a_convolutional_network_too():
         assert all(each.draws_noise for each in layers)
 
 
+def test_a_users_call_between_the_passes_neither_sees_nor_ends_the_noise():
+    def make(is_fast):
+        def augment(observations, actions, next_observations):
+            model.predict(observations.numpy())
+            return observations + model.q_net(observations).detach().mean(), actions, next_observations
+
+        model = build(DQN, fast=is_fast, policy_kwargs={"noisy": True}, augment=augment, **BUSY)
+        return model
+
+    assert assert_same_runs(make).q_net.q_net[0].weight_sigma.std() > 0
+
+
+def test_switching_the_noise_off_holds_for_a_subclass_of_the_network():
+    def make(is_fast):
+        model = build(DQN, fast=is_fast, policy_kwargs={"noisy": True}, **BUSY | GREEDY)
+        model.q_net.__class__ = model.q_net_target.__class__ = type("Own", (type(model.q_net),), {})
+        return model
+
+    def switch_off(model):
+        model.q_net.noisy = model.q_net_target.noisy = False
+
+    assert_same_runs(make, switch_off)
+
+
 @pytest.mark.parametrize("n_envs", [1, 3])
 @pytest.mark.parametrize("loss", ["huber", "c51"])
 def test_the_fast_path_draws_the_plain_ones_noise(loss, n_envs):

@@ -14,10 +14,10 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_mrm.buffers import PartitionedReplayBuffer
 from sb3_mrm.dqn.fast.guard import Guard
-from sb3_mrm.dqn.fast.networks import QFunction
+from sb3_mrm.dqn.fast.networks import QFunction, watched_noisy_layers
 from sb3_mrm.dqn.masking import ILLEGAL, only_legal
 from sb3_mrm.dqn.observations import Observation
-from sb3_mrm.dqn.policies.layers import drawing_noise, noisy_layers
+from sb3_mrm.dqn.policies.layers import drawing_noise
 
 if TYPE_CHECKING:
     from sb3_mrm.dqn import DQN
@@ -32,7 +32,7 @@ class Collecting:
     def __init__(self, guard: Guard, model: "DQN", env: VecEnv, buffer: ReplayBuffer) -> None:
         self._model: Any = model
         self._networks = [QFunction(guard, getattr(model, name)) for name in model._acting_networks]
-        self._noisy_layers = noisy_layers(*(each.network for each in self._networks))
+        self._noisy_layers = watched_noisy_layers(guard, *(each.network for each in self._networks))
         self._sample_all = None
         if len(self._networks) == 2 and env.num_envs > 1:
             space = guard.attribute(model, "action_space")

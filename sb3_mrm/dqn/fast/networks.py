@@ -17,6 +17,7 @@ from sb3_mrm.dqn.fast.fixed_networks import is_fixed, takes_any_layout
 from sb3_mrm.dqn.fast.graphs import Graphs
 from sb3_mrm.dqn.fast.guard import Guard, placement
 from sb3_mrm.dqn.observations import Observation, count_rows, map_observations
+from sb3_mrm.dqn.policies.layers import NoisyLinear, noisy_layers
 
 # Multiplications per call up to which NumPy's lower overhead wins, and its BLAS starts no threads.
 _NUMPY_LIMIT = 200_000
@@ -124,6 +125,13 @@ def runs_stock_code(guard: Guard, network: QNetwork) -> bool:
     """Tell whether a pass through the network calls none of a user's code."""
     has_stock_layers = all(guard.is_stock(module, "forward") for module in network.modules())
     return has_stock_layers and guard.is_stock(network, "extract_features")
+
+
+def watched_noisy_layers(guard: Guard, *networks: nn.Module) -> list[NoisyLinear]:
+    """Return the networks' noisy layers, under a guard that notices when a network's noise is switched."""
+    return noisy_layers(
+        *(each for each in networks if hasattr(each, "noisy") and guard.attribute(each, "noisy"))
+    )
 
 
 def _is_perceptron(guard: Guard, network: QNetwork) -> bool:

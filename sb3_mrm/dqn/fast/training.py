@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,10 +18,10 @@ from sb3_mrm.buffers import PartitionedReplayBuffer
 from sb3_mrm.buffers.masked_batches import masks_of
 from sb3_mrm.dqn import categorical, replay
 from sb3_mrm.dqn.fast.guard import Guard, is_library_code
-from sb3_mrm.dqn.fast.networks import QFunction, runs_stock_code
+from sb3_mrm.dqn.fast.networks import QFunction, runs_stock_code, watched_noisy_layers
 from sb3_mrm.dqn.fast.update import LossFunction, Updater, steps_only_the_network
 from sb3_mrm.dqn.losses import check_loss, find_loss, greedy_values, huber, mse, td_loss, td_targets
-from sb3_mrm.dqn.policies.layers import drawing_noise, noisy_layers
+from sb3_mrm.dqn.policies.layers import drawing_noise
 from sb3_mrm.dqn.replay import Minibatch
 
 if TYPE_CHECKING:
@@ -49,14 +50,17 @@ class Training(ABC):
         self._online, self._target = (
             QFunction(guard, each, self._is_categorical) for each in (model.q_net, model.q_net_target)
         )
-        self._noisy_layers = noisy_layers(model.q_net, model.q_net_target)
+        noisy = watched_noisy_layers(guard, model.q_net, model.q_net_target)
+        self._drawing_noise: Callable[[], AbstractContextManager] = (
+            partial(drawing_noise, *noisy) if noisy else nullcontext
+        )
         self._updater = Updater(guard, model, self._online, loss_function)
         # Targets are computed ahead only where no step moves them, and no row affects another.
         target = model.q_net_target
         is_flat = type(target.features_extractor) is FlattenExtractor
         is_row_wise = self._target.is_perceptron or (is_flat and runs_stock_code(guard, target))
         is_apart = set(self._online.parameters).isdisjoint(self._target.parameters)
-        is_steady = not (self._noisy_layers or self._is_categorical)  # noise is drawn in turn, and atoms move
+        is_steady = not (noisy or self._is_categorical)  # noise is drawn in turn, and atoms may move
         self._may_draw_ahead = self._updater.is_fused and is_row_wise and is_apart and is_steady
 
     @classmethod
@@ -70,12 +74,6 @@ class Training(ABC):
 
     def train(self, buffer: ReplayBuffer, gradient_steps: int, batch_size: int) -> float:
         """Return the sum of the steps' losses."""
-        if not self._noisy_layers:
-            return self._train(buffer, gradient_steps, batch_size)
-        with drawing_noise(*self._noisy_layers):
-            return self._train(buffer, gradient_steps, batch_size)
-
-    def _train(self, buffer: ReplayBuffer, gradient_steps: int, batch_size: int) -> float:
         model = self._model
         total_loss: th.Tensor | float = 0.0
         unclipping = getattr(buffer, "unclipping", None)
@@ -86,9 +84,10 @@ class Training(ABC):
             steps = self._steps(buffer, batch_size, min(at_once, gradient_steps - done))
             for index, (arguments, handles) in enumerate(steps):
                 self._online.set_training_mode(True)
-                loss, errors = self._updater.step(
-                    (*arguments, unclipping), model.max_grad_norm, self._fixed_loss, is_next=index > 0
-                )
+                with self._drawing_noise():
+                    loss, errors = self._updater.step(
+                        (*arguments, unclipping), model.max_grad_norm, self._fixed_loss, is_next=index > 0
+                    )
                 total_loss += loss
                 if handles is not None:
                     buffer.update_priorities(handles, errors.clone())  # type: ignore[attr-defined, union-attr]
@@ -139,10 +138,13 @@ class TransitionTraining(Training):
             if batches[1:]
             else batches[0]
         )
-        target_q = self._target.detached(rows.next_observations)
         if count == 1:
-            yield self._step_on(rows, target_q), rows.handles
-        elif model.double_q:  # each step changes the next one's targets
+            with self._drawing_noise():
+                arguments = self._step_on(rows, self._target.detached(rows.next_observations))
+            yield arguments, rows.handles
+            return
+        target_q = self._target.detached(rows.next_observations)
+        if model.double_q:  # each step changes the next one's targets
             for batch, part in zip(_split(rows, count), target_q.chunk(count), strict=True):
                 yield self._step_on(Minibatch(*batch), part), None
         else:

@@ -48,7 +48,6 @@ class GridCNN(BaseFeaturesExtractor):
         n_outputs = filters * (shape[0] - height + 1) * (shape[1] - width + 1)
         self.cnn = nn.Sequential(nn.Conv2d(channels, filters, (height, width)), nn.ReLU(), nn.Flatten())
         self.linear = nn.Sequential(nn.Linear(n_outputs, self.features_dim), nn.ReLU())
-        self.pooled: nn.Module | None = None
         if pooled_filters := whole_number("pooled_filters", pooled_filters, 0):
             if pooled_filters == 1:
                 raise ValueError("pooled_filters are normalised against each other: give at least 2, or 0")
@@ -62,7 +61,7 @@ class GridCNN(BaseFeaturesExtractor):
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
         grids = observations.movedim(self.channel_axis + 1, 1)
-        if self.pooled is None:
+        if not hasattr(self, "pooled"):
             return self.linear(self.cnn(grids))
         return self.linear[1:](self.linear[0](self.cnn(grids)) + self.pooled(grids))
 

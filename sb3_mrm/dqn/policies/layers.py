@@ -65,7 +65,7 @@ def noisy_layers(*modules: nn.Module) -> list[NoisyLinear]:
 @contextmanager
 def drawing_noise(*modules: nn.Module) -> Iterator[None]:
     """Let the noisy layers among these networks or layers, if there are any, draw their noise."""
-    layers = noisy_layers(*modules)
+    layers = [each for each in noisy_layers(*modules) if not each.draws_noise]  # so that uses can nest
     for layer in layers:
         layer.draws_noise = True
     try:
