@@ -114,7 +114,7 @@ MountainCar-v0:
   exploration_fraction: 0.02
   exploration_final_eps: 0.01
 
-# With more exploration the agent settles on a slower swing. Without the symmetry, a seed may never find the goal.
+# With more exploration the agent settles on a slower swing. Without layer norm, some seeds never find the goal.
 Acrobot-v1:
   <<: *default
   n_envs: 8
@@ -129,7 +129,7 @@ Acrobot-v1:
   exploration_fraction: 0.05
   exploration_initial_eps: 0.3
   exploration_final_eps: 0.01
-  policy_kwargs: {net_arch: [64, 64, 64], dueling: true}
+  policy_kwargs: {net_arch: [64, 64, 64], dueling: true, layer_norm: true}
 
 LunarLander-v3:
   <<: *default
