@@ -16,7 +16,8 @@ from benchmarks.algorithms import dqn, speeds
 from benchmarks.contenders import ACTIONS
 from benchmarks.timing import print_table, run_tables, seconds_to_run
 
-CASES = ("8 floats", 1), ("Dict", 64), ("84x84x4", 8)
+# The last figure is the steps in a round, which must outweigh what each call of `learn` costs at its start.
+CASES = ("8 floats", 1, 256), ("Dict", 64, 4096), ("84x84x4", 8, 32)
 
 
 def with_masks(policy: str, envs: DummyVecEnv, **settings: Any) -> sb3_mrm.DQN:
@@ -42,10 +43,10 @@ PARTS = {
 def parts() -> None:
     """Each part's env steps per CPU second, over those of SB3's DQN, which has none of them."""
     columns = [
-        speeds([dqn(each, name, n_envs, buffer_size=4096) for each in (sb3.DQN, *PARTS.values())], 4 * n_envs)
-        for name, n_envs in CASES
+        speeds([dqn(each, name, n_envs, buffer_size=4096) for each in (sb3.DQN, *PARTS.values())], steps)
+        for name, n_envs, steps in CASES
     ]
-    header = ["Part", *(f"{name}, {n_envs} envs" for name, n_envs in CASES)]
+    header = ["Part", *(f"{name}, `n_envs={n_envs}`" for name, n_envs, _ in CASES)]
     print_table(header, zip(["SB3's DQN", *PARTS], *columns, strict=True))
 
 
