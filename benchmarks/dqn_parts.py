@@ -57,20 +57,8 @@ def command_line() -> None:
         program = f"import sb3_mrm; sb3_mrm.Rainbow('MlpPolicy', 'CartPole-v1', seed=0).learn({steps})"
         with tempfile.TemporaryDirectory() as folder, open(conf := f"{folder}/rainbow.yml", "w") as file:
             print(f"CartPole-v1: {{policy: MlpPolicy, n_timesteps: {steps}}}", file=file, flush=True)
-            command = [
-                "-m",
-                "sb3_mrm",
-                "train",
-                "--algo",
-                "rainbow",
-                "--env",
-                "CartPole-v1",
-                "--seed",
-                "0",
-                "--eval-freq",
-                "-1",
-            ]
-            command += ["--conf-file", conf, "--log-folder", folder]
+            train = "-m sb3_mrm train --algo rainbow --env CartPole-v1 --seed 0 --eval-freq -1"
+            command = [*train.split(), "--conf-file", conf, "--log-folder", folder]
             return [f"{steps:,}", seconds_to_run("-c", program), seconds_to_run(*command)]
 
     row(200)  # fills Numba's cache
