@@ -6,6 +6,7 @@ UV = $(BIN)/uv --quiet
 unexport PYTHONDONTWRITEBYTECODE
 # Box2D is built for a few tests, which gain nothing from minutes of optimising.
 QUICK_BUILD = CFLAGS=-O0 CXXFLAGS=-O0
+CPPRB = cpprb-11.0.0
 
 .PHONY: demo test test-oldest lint wheel-test docs bench pins
 
@@ -52,10 +53,14 @@ $(BIN)/uv:
 	touch $@
 
 # The peers cap some shared dependencies below our pins, so only the versions that matter are fixed.
+# cpprb has no wheel for this Python, and its source reads a field that NumPy 2 has put behind a function.
 .venv-bench/bench: pyproject.toml constraints.txt | $(BIN)/uv
 	$(UV) venv --clear --python $(PYTHON) .venv-bench
 	grep -E '^(torch|numpy|numba|gymnasium|stable-baselines3)==' constraints.txt > .venv-bench/constraints.txt
-	$(UV) pip install --python .venv-bench -c .venv-bench/constraints.txt -e ".[bench]"
+	$(BIN)/pip download --quiet --no-deps --no-binary cpprb --dest .venv-bench $(subst -,==,$(CPPRB))
+	tar -xzf .venv-bench/$(CPPRB).tar.gz -C .venv-bench
+	sed -i.old 's/__pyx_v_d->subarray/PyDataType_SUBARRAY(__pyx_v_d)/' .venv-bench/$(CPPRB)/cpprb/*.cpp
+	$(UV) pip install --python .venv-bench -c .venv-bench/constraints.txt .venv-bench/$(CPPRB) -e ".[bench]"
 	touch $@
 
 .venv-oldest/dev: .venv/dev .ci/install-oldest
