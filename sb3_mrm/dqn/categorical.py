@@ -1,7 +1,9 @@
 """Learning a distribution of returns over fixed values, the atoms, by cross-entropy."""
 
 import math
-from typing import TYPE_CHECKING
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch as th
 
@@ -40,24 +42,27 @@ def smooth(targets: th.Tensor, atoms: th.Tensor) -> th.Tensor:
 
 
 def target_distributions(
-    model: "DQN", batch: Minibatch, target_logits: th.Tensor, online_logits: th.Tensor | None
+    model: "DQN",
+    batch: Minibatch,
+    target_logits: th.Tensor,
+    online_logits: th.Tensor | None,
+    call: Callable[..., Any] = operator.call,
 ) -> tuple[th.Tensor, th.Tensor]:
     """Return each row's TD target, and the probabilities that the network should give the atoms.
 
     :param target_logits: the target network's, for the next observations: ``(n, n_actions, n_atoms)``
     :param online_logits: the online network's; if given, they choose the action (Double DQN)
+    :param call: calls a pure function of tensors; the fast path replays it instead
     """
     atoms = model.q_net_target.get_parameter("atoms")
-    choosing = expected_values(target_logits if online_logits is None else online_logits, atoms)
-    next_probabilities = _of_actions(target_logits, best_actions(choosing, batch.next_masks)).softmax(1)
-    returns = td_targets(batch.rewards, batch.dones, batch.discounts, atoms[None])
-    targets = (next_probabilities * returns).sum(1, keepdim=True)
+    steps = batch.rewards, batch.dones, th.as_tensor(batch.discounts, device=atoms.device), batch.next_masks
+    returns, probabilities, targets = call(_backup, *steps, target_logits, online_logits, atoms)
     if model.value_range is None:
-        tails = [_clipping_ends(returns, next_probabilities, atoms)] if model.loss == "c51" else []
-        widen_to_hold(th.cat([targets.ravel(), *tails]), model.policy)
+        held = call(_with_tails, targets, returns, probabilities, atoms) if model.loss == "c51" else targets
+        widen_to_hold(held, model.policy)
     if model.loss == "c51":
-        return targets, project(returns, next_probabilities, atoms)
-    return targets, smooth(targets, atoms)
+        return targets, call(project, returns, probabilities, atoms)
+    return targets, call(smooth, targets, atoms)
 
 
 def cross_entropy(
@@ -74,11 +79,30 @@ def cross_entropy(
     return (losses if weights is None else losses * weights).mean(), values
 
 
-def _clipping_ends(values: th.Tensor, probabilities: th.Tensor, atoms: th.Tensor) -> th.Tensor:
-    """The ends that cut off much of the batch's probability, which would keep the means from nearing them."""
-    beyond = th.stack([values < atoms[0], values > atoms[-1]])
+def _backup(
+    rewards: th.Tensor,
+    dones: th.Tensor,
+    discounts: th.Tensor,
+    masks: th.Tensor | None,
+    target_logits: th.Tensor,
+    online_logits: th.Tensor | None,
+    atoms: th.Tensor,
+) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+    """The return that each atom leads to, its probability after the best action, and their mean."""
+    choosing = expected_values(target_logits if online_logits is None else online_logits, atoms)
+    probabilities = _of_actions(target_logits, best_actions(choosing, masks)).softmax(1)
+    returns = td_targets(rewards, dones, discounts, atoms[None])
+    return returns, probabilities, (probabilities * returns).sum(1, keepdim=True)
+
+
+def _with_tails(
+    targets: th.Tensor, returns: th.Tensor, probabilities: th.Tensor, atoms: th.Tensor
+) -> th.Tensor:
+    """The targets, and any end that cuts off so much probability that they could never come near it."""
+    beyond = th.stack([returns < atoms[0], returns > atoms[-1]])
     allowed = _TAIL + 2 / len(atoms)  # an untrained network spreads its probability evenly
-    return atoms[[0, -1]][(beyond * probabilities).sum(2).mean(1) > allowed]
+    is_clipping = (beyond * probabilities).sum(2).mean(1) > allowed
+    return th.cat([targets.ravel(), th.stack([atoms[0], atoms[-1]]).where(is_clipping, targets[0])])
 
 
 def _of_actions(logits: th.Tensor, actions: th.Tensor) -> th.Tensor:

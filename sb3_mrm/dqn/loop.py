@@ -94,25 +94,25 @@ class TrainingLoop(StockDQN):
         callback.on_rollout_start()
         if self.uses_action_masks and (has_callback or self._last_masks is None):  # it may have changed them
             self._last_masks = current_masks(env)
-        shortcut = self._shortcut(fast.Collecting.of, self, env, replay_buffer)
+        acting, collecting = self._rollout_shortcuts(env, replay_buffer)
         while should_collect_more_steps(train_freq, num_collected_steps, num_collected_episodes):
-            agent = shortcut or self
+            agent = acting or self
             actions, buffer_actions = agent._sample_action(learning_starts, action_noise, env.num_envs)
-            new_obs, rewards, dones, infos = (shortcut or env).step(actions)
+            new_obs, rewards, dones, infos = (collecting or env).step(actions)
             self.num_timesteps += env.num_envs
             num_collected_steps += 1
             if has_callback:
                 callback.update_locals(locals())
                 # Even the step that a callback stops at is stored, so that training can resume from it.
                 continue_training = bool(callback.on_step())
-                shortcut = self._shortcut(fast.Collecting.of, self, env, replay_buffer)
+                acting, collecting = self._rollout_shortcuts(env, replay_buffer)
 
             self._update_info_buffer(infos, dones)
             if self.uses_action_masks:
                 self._last_masks = current_masks(env)
                 infos = with_next_masks(infos, dones, self._last_masks)
-            agent = shortcut or self
-            agent._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)  # type: ignore[arg-type]
+            storer = collecting or self
+            storer._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)  # type: ignore[arg-type]
             self._episodes_just_ended = 0
             for idx, done in enumerate(dones.tolist()):  # noqa: B007 (callbacks may read both)
                 self._episodes_just_ended += bool(done)
@@ -150,6 +150,12 @@ class TrainingLoop(StockDQN):
     ) -> Shortcut | None:
         """Return one of the shortcuts in ``fast`` if it applies now. It only repeats plain code, faster."""
         return self._fast_path.find(build, *subjects) if self.fast else None
+
+    def _rollout_shortcuts(
+        self, env: VecEnv, buffer: ReplayBuffer
+    ) -> tuple[fast.Acting | None, fast.Collecting | None]:
+        acting = self._shortcut(fast.Acting.of, self)
+        return acting, self._shortcut(fast.Collecting, self, env, buffer) if acting else None
 
     def _setup_learn(
         self,

@@ -35,8 +35,9 @@ class Unclipping(PrioritizedReplayBuffer):
 
 def shortcuts_of(model):
     training = fast.SequenceTraining if isinstance(model, RecurrentDDQN) else fast.TransitionTraining
-    collecting = model._shortcut(fast.Collecting.of, model, model.env, model.replay_buffer)
-    return collecting is not None, model._shortcut(training.of, model) is not None
+    return all(model._rollout_shortcuts(model.env, model.replay_buffer)), model._shortcut(
+        training.of, model
+    ) is not None
 
 
 def run(model, change=None):

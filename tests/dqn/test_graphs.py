@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 from torch.nn import functional as F
 
-from sb3_mrm import DQN, PartitionedReplayBuffer, PrioritizedReplayBuffer, QMixDQN
+from sb3_mrm import DQN, PartitionedReplayBuffer, PrioritizedReplayBuffer, QMixDQN, Rainbow
 from sb3_mrm.dqn import fast
 from sb3_mrm.dqn.fast import cpu_graphs, cpu_kernels, loops
 from sb3_mrm.dqn.fast.graphs import Graphs
@@ -303,6 +305,50 @@ def test_a_replay_of_a_wide_layer_follows_its_arguments(rows):
         replayed = graphs.call(lambda each: gradients(each.detach()), [inputs], [layer.weight])
         th.testing.assert_close(replayed, gradients(inputs.clone()), rtol=1e-4, atol=1e-4)
     assert all(each.replay for each in graphs._recordings.values())
+
+
+OPERATIONS = (
+    *(th.add, th.sub, th.mul, th.copysign),
+    lambda first, second: first.relu() - second.T,
+    lambda first, second: first.abs().sqrt() * 0.3,
+    lambda first, second: first - second.mean(0),
+    lambda first, second: first * second.mean(-1, keepdim=True),
+    lambda first, second: first * (second > 0),
+    lambda first, second: first.clone().add_(second, alpha=2),
+    lambda first, second: first + th.randn(3, 3),
+    lambda first, second: first + th.addmm(second[0], first[:1], second.T),
+)
+
+
+@given(st.lists(st.tuples(st.sampled_from(OPERATIONS), st.integers(1, 3), st.integers(1, 3)), max_size=8))
+def test_a_replay_of_any_small_program_equals_a_call(program):
+    def function(inputs):
+        values = [inputs, inputs + 1, inputs * 2]
+        for operation, first, second in program:
+            values.append(operation(values[-first], values[-second]))
+        return values[-1], values[-3]
+
+    graphs = Graphs()
+    for seed in range(2):
+        inputs = th.randn(3, 3, generator=th.manual_seed(seed))
+        replayed = graphs.call(function, [inputs], [th.ones(1)])
+        th.randn(3, 3, generator=th.manual_seed(seed))
+        th.testing.assert_close(replayed, function(inputs), rtol=1e-3, atol=1e-3)
+    assert all(each.replay for each in graphs._recordings.values())
+
+
+def test_a_replay_underflows_quietly_as_pytorch_does():
+    with np.errstate(all="raise"):  # SB3's page on NaNs advises this
+        assert Graphs().call(lambda each: each * each, [th.full((2,), 1e-30)], [th.ones(1)]).tolist() == [
+            0,
+            0,
+        ]
+
+
+def test_a_second_call_of_learn_records_nothing_again(monkeypatch):
+    model = build(Rainbow).learn(40)
+    monkeypatch.setattr(cpu_graphs, "record", lambda *arguments: pytest.fail("recorded again"))
+    assert model.learn(40)._n_updates > 10 and is_replayed(model)
 
 
 def test_what_a_user_keeps_is_not_overwritten():

@@ -79,7 +79,7 @@ def test_a_whole_run_in_one_env_equals_sb3s_from_the_same_seed(fast):
 
 def step_function(env):
     model = build(DQN, env, "MultiInput" if isinstance(env.observation_space, spaces.Dict) else "Mlp")
-    return model._shortcut(Collecting.of, model, env, model.replay_buffer).step
+    return model._shortcut(Collecting, model, env, model.replay_buffer).step
 
 
 def test_steps_are_safe_from_envs_that_reuse_their_objects():

@@ -4,6 +4,7 @@ A shortcut is built by a function of a :class:`~sb3_mrm.dqn.fast.guard.Guard` an
 function asks the guard about all that the shortcut would bypass, and returns None unless it is stock.
 """
 
+from sb3_mrm.dqn.fast.acting import Acting  # noqa: F401
 from sb3_mrm.dqn.fast.collecting import Collecting  # noqa: F401
 from sb3_mrm.dqn.fast.sequences import SequenceTraining  # noqa: F401
 from sb3_mrm.dqn.fast.training import TransitionTraining, copy_to_target  # noqa: F401

@@ -1,4 +1,4 @@
-"""Acting, stepping and storing without SB3's checks and deep copies."""
+"""Stepping and storing without SB3's checks and deep copies."""
 
 from collections import OrderedDict
 from copy import deepcopy
@@ -8,16 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
-from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_mrm.buffers import PartitionedReplayBuffer
 from sb3_mrm.dqn.fast.guard import Guard
-from sb3_mrm.dqn.fast.networks import QFunction, watched_noisy_layers
-from sb3_mrm.dqn.masking import ILLEGAL, only_legal
 from sb3_mrm.dqn.observations import Observation
-from sb3_mrm.dqn.policies.layers import drawing_noise
 
 if TYPE_CHECKING:
     from sb3_mrm.dqn import DQN
@@ -27,73 +23,17 @@ _STEPPING_METHODS = ("step", "step_async", "step_wait", "_save_obs", "_obs_from_
 
 
 class Collecting:
-    """Stands in for both the model and its env in ``collect_rollouts``."""
+    """Stands in for the env, and the model's storing. Only for a model that ``Acting`` applies to."""
 
     def __init__(self, guard: Guard, model: "DQN", env: VecEnv, buffer: ReplayBuffer) -> None:
         self._model: Any = model
-        self._networks = [QFunction(guard, getattr(model, name)) for name in model._acting_networks]
-        self._noisy_layers = watched_noisy_layers(guard, *(each.network for each in self._networks))
-        self._sample_all = None
-        if len(self._networks) == 2 and env.num_envs > 1:
-            space = guard.attribute(model, "action_space")
-            if type(space) is spaces.Discrete and space.dtype == np.int64 and guard.is_stock(space, "sample"):
-                self._sample_all = lambda count: space.np_random.integers(space.n, size=count)
         is_bare = type(env) is DummyVecEnv and guard.is_stock(env, *_STEPPING_METHODS)
         self.step = partial(_step_in_process, env) if is_bare else lambda actions: env.step(actions)  # type: ignore[arg-type]
         # SB3's deep copy is needless if `add` changes no argument. RecurrentDDQN has more to store.
-        add = type(buffer).add if self._networks and guard.is_stock(buffer, "add") else None
+        add = type(buffer).add if model._acting_networks and guard.is_stock(buffer, "add") else None
         self._adds_as_given = add in (ReplayBuffer.add, DictReplayBuffer.add, PartitionedReplayBuffer.add)
         is_usual = isinstance(env.observation_space, spaces.Box) and not buffer.optimize_memory_usage
         self._writes_rows = add is ReplayBuffer.add and is_usual
-
-    @classmethod
-    def of(cls, guard: Guard, model: "DQN", env: VecEnv, buffer: ReplayBuffer) -> "Collecting | None":
-        policy = guard.attribute(model, "policy")
-        networks = [guard.attribute(model, name) for name in model._acting_networks]
-        applies = (
-            guard.is_stock(model, "predict", "_explore", "_sample_action", "_store_transition", "_on_step")
-            and guard.is_stock(policy, "predict", "_predict", "obs_to_tensor", "set_training_mode")
-            and networks == [guard.item(policy._modules, name) for name in model._acting_networks]
-            and all(guard.is_stock(each, "_predict") and guard.is_unhooked(each) for each in networks)
-        )
-        return cls(guard, model, env, buffer) if applies else None
-
-    def _sample_action(
-        self, learning_starts: int, action_noise: ActionNoise | None, n_envs: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        if self._model.num_timesteps < learning_starts:
-            return self._model._sample_action(learning_starts, action_noise, n_envs)
-        if self._noisy_layers:
-            with drawing_noise(*self._noisy_layers):
-                actions = self._actions(n_envs)
-        else:
-            actions = self._actions(n_envs)
-        return actions, actions
-
-    def _actions(self, n_envs: int) -> np.ndarray:
-        model, networks = self._model, self._networks
-        if model.uses_action_masks:
-            return self._legal_actions(model._last_masks)
-        if not networks:  # RecurrentDDQN: `predict` would repeat the pass that advances the state
-            return model._advance(model._explore)
-        if len(networks) == 2:
-            values = [each.evaluate(model._last_obs) for each in networks]
-            return model._mixed_actions(*values, self._sample_all)
-        if n_envs > 1 or self._noisy_layers:  # noise is drawn even for an action that epsilon then replaces
-            return model._explore(networks[0].evaluate(model._last_obs).argmax(1))
-        if np.random.random() < model.exploration_rate:
-            return np.array([model.action_space.sample()])
-        return networks[0].evaluate(model._last_obs).argmax(1)
-
-    def _legal_actions(self, masks: np.ndarray) -> np.ndarray:
-        model = self._model
-        if not self._networks:
-            with only_legal(masks, model.q_net.head):
-                return model._advance(partial(model._explore, masks=masks))
-        values = [np.where(masks, each.evaluate(model._last_obs), ILLEGAL) for each in self._networks]
-        if len(values) == 2:
-            return model._mixed_actions(*values, masks=masks)
-        return model._explore(values[0].argmax(1), masks)
 
     def _store_transition(
         self,

@@ -4,11 +4,12 @@ The kernels of a backward pass are recorded as autograd launches them, so none i
 pays for no modules, autograd or views, and may use another library's kernel for the same operation.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch as th
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -47,8 +48,9 @@ def record(
     if any(_UNREPEATABLE.intersection(call.operation.tags) for call in recorder.calls):
         return None, None
     calls = _in_place([call for call in recorder.calls if not _is_view(call)], _storages(outputs))
-    kernels = bind_kernels(calls, with_numba)
+    kernels = bind_kernels(list(calls), with_numba)
 
+    @np.errstate(all="ignore")  # as PyTorch's kernels do, whatever the user has set for NumPy's
     def replay() -> None:
         for kernel in kernels:
             kernel()
@@ -62,34 +64,40 @@ def _is_view(call: Call) -> bool:
     return _storages(call.result) <= _storages(call.args)
 
 
-def _in_place(calls: list[Call], kept: set[int]) -> list[Call]:
+def _in_place(calls: list[Call], kept: set[int]) -> Iterator[Call]:
     """Let each elementwise operation overwrite its first argument if that is spent, to spare the cache."""
-    for index in range(len(calls)):
-        operation, args, kwargs, result = calls[index]
-        if th.Tag.pointwise not in operation.tags or operation._schema.is_mutable:
+    last_uses = {storage: index for index, call in enumerate(calls) for storage in _storages(call)}
+    computed, moves = set[int](), dict[int, th.UntypedStorage]()
+    move = partial(tree_map_only, th.Tensor, partial(_moved, moves))
+    for index, call in enumerate(calls):
+        operation, args, kwargs, result = call
+        if operation._schema.is_mutable:
+            yield move(call)
             continue
-        if not (isinstance(result, th.Tensor) and isinstance(args[0], th.Tensor)):
-            continue
-        computed = _storages([call.result for call in calls[:index] if not call.operation._schema.is_mutable])
-        needed = kept | _storages([args[1:], kwargs, calls[index + 1 :]])
-        is_spent = _storages(args[0]) <= computed - needed
-        if is_spent and _layout(args[0]) == _layout(result) and kept.isdisjoint(_storages(result)):
-            calls[index:] = tree_map_only(th.Tensor, partial(_moved, result, args[0]), calls[index:])
-    return calls
+        if th.Tag.pointwise in operation.tags and th.is_tensor(result) and th.is_tensor(args[0]):
+            first = _address(args[0])
+            is_spent = first in computed and last_uses[first] == index
+            is_free = is_spent and first not in _storages([args[1:], kwargs])
+            if is_free and _layout(args[0]) == _layout(result) and kept.isdisjoint([first, _address(result)]):
+                moves[_address(result)] = moves.get(first, args[0].untyped_storage())
+        computed |= _storages(result)
+        yield move(call)
 
 
 def _layout(tensor: th.Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
 
 
-def _moved(old: th.Tensor, new: th.Tensor, tensor: th.Tensor) -> th.Tensor:
-    """Return the same view of the new tensor's memory, if this is a view of the old one's."""
-    if _storages(tensor) != _storages(old):
+def _moved(moves: dict[int, th.UntypedStorage], tensor: th.Tensor) -> th.Tensor:
+    """Return the same view of the memory that takes the place of the tensor's, if any does."""
+    if (storage := moves.get(_address(tensor))) is None:
         return tensor
-    return tensor.new_empty(0).set_(
-        new.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
-    )
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _address(tensor: th.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def _storages(values: Any) -> set[int]:
-    return {each.untyped_storage().data_ptr() for each in tree_leaves(values) if isinstance(each, th.Tensor)}
+    return {_address(each) for each in tree_leaves(values) if isinstance(each, th.Tensor)}

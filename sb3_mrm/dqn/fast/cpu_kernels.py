@@ -24,6 +24,17 @@ _NUMPY_UP_TO = 200_000  # beyond this its BLAS starts threads of its own
 _CACHED_ENTRIES = 2**19  # the largest right matrix on which our own product is quicker than oneDNN's
 _SMALL_ROW = 2**14  # entries in one observation's part of a tensor
 _SMALL_PATCH = 128
+_TINY = 2**12  # entries up to which NumPy's cheaper call outweighs PyTorch's quicker loop
+_UFUNCS: dict[Any, np.ufunc] = {
+    _aten.add.Tensor: np.add,
+    _aten.sub.Tensor: np.subtract,
+    _aten.mul.Tensor: np.multiply,
+    _aten.mul.Scalar: np.multiply,
+    _aten.div.Scalar: np.divide,
+    _aten.copysign.Tensor: np.copysign,
+    _aten.abs.default: np.abs,
+    _aten.sqrt.default: np.sqrt,
+}
 
 
 class Call(NamedTuple):
@@ -50,6 +61,8 @@ def _stock_kernel(call: Call) -> Kernel:
         return partial(result.copy_, args[0])
     if operation is _aten.relu.default:
         return partial(th.clamp_min, args[0], 0, out=result)
+    if operation is _aten.randn.default:
+        return result.normal_
     if operation._schema.is_mutable:
         return partial(operation._op, *args, **kwargs)
     if variant := _out_variant(operation):
@@ -63,6 +76,8 @@ def _special_kernel(call: Call, with_numba: bool) -> Kernel | None:
         return _copy(result, args[0]) if with_numba else None
     if not isinstance(result, th.Tensor) or result.dtype is not th.float32:
         return None
+    if kernel := _tiny_kernel(call):
+        return kernel
     if operation in (_aten.mm.default, _aten.addmm.default) and not kwargs and mkl_is_slow():
         return _product(result, args[-2], args[-1], args[0] if len(args) == 3 else None, with_numba)
     if operation is _aten.convolution.default and with_numba and mkl_is_slow():
@@ -74,6 +89,27 @@ def _special_kernel(call: Call, with_numba: bool) -> Kernel | None:
     is_masking = operation is _aten.threshold_backward.default and result.is_set_to(args[0])
     if with_numba and is_masking and _lie_alike(result, args[1]) and args[1].dtype is th.float32:
         return partial(loops.zero_up_to, loops.memory_of(result), loops.memory_of(args[1]), float(args[2]))
+    return None
+
+
+def _tiny_kernel(call: Call) -> Kernel | None:
+    """NumPy's kernels, for float32 tensors so small that calling one of PyTorch's is most of its cost."""
+    operation, args, kwargs, result = call
+    has_floats = all(each.dtype is th.float32 for each in args if th.is_tensor(each))
+    if kwargs or result.numel() > _TINY or not has_floats:
+        return None
+    arrays, out = [each.numpy() if th.is_tensor(each) else each for each in args], result.numpy()
+    if operation in _UFUNCS:
+        return partial(_UFUNCS[operation], *arrays, out)
+    if operation is _aten.relu.default:
+        return partial(np.maximum, *arrays, np.zeros((), np.float32), out=out)
+    if operation is _aten.mean.dim and len(args[1] or ()) == 1 and 1 < args[0].numel() <= _TINY:
+        values, (axis,) = arrays[:2]
+        add_up = partial(np.add.reduce, values, axis, keepdims=out.ndim == values.ndim)
+        return lambda: np.divide(add_up(), values.shape[axis], out)
+    if operation is _aten.addmm.default and len(out) == 1 and args[2].numel() <= _NUMPY_UP_TO:
+        bias, row, weights = arrays
+        return lambda: np.add(row.dot(weights), bias, out)
     return None
 
 

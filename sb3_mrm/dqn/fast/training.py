@@ -17,11 +17,12 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_mrm.buffers import PartitionedReplayBuffer
 from sb3_mrm.buffers.masked_batches import masks_of
 from sb3_mrm.dqn import categorical, replay
+from sb3_mrm.dqn.fast.graphs import Graphs
 from sb3_mrm.dqn.fast.guard import Guard, is_library_code
 from sb3_mrm.dqn.fast.networks import QFunction, runs_stock_code, watched_noisy_layers
 from sb3_mrm.dqn.fast.update import LossFunction, Updater, steps_only_the_network
 from sb3_mrm.dqn.losses import check_loss, find_loss, greedy_values, huber, mse, td_loss, td_targets
-from sb3_mrm.dqn.policies.layers import drawing_noise
+from sb3_mrm.dqn.policies.layers import DrawingNoise
 from sb3_mrm.dqn.replay import Minibatch
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class Training(ABC):
         )
         noisy = watched_noisy_layers(guard, model.q_net, model.q_net_target)
         self._drawing_noise: Callable[[], AbstractContextManager] = (
-            partial(drawing_noise, *noisy) if noisy else nullcontext
+            partial(DrawingNoise, noisy) if noisy else nullcontext
         )
         self._updater = Updater(guard, model, self._online, loss_function)
         # Targets are computed ahead only where no step moves them, and no row affects another.
@@ -115,7 +116,7 @@ class TransitionTraining(Training):
     def __init__(self, guard: Guard, model: "DQN") -> None:
         super().__init__(guard, model, self._categorical_loss if model._is_categorical else self._loss)
         if self._is_categorical:
-            self._fixed_loss = categorical.cross_entropy
+            self._fixed_loss, self._graphs = categorical.cross_entropy, Graphs()
             return
         self._row_loss = find_loss(guard.attribute(model, "loss"))
         if self._row_loss in (huber, mse):
@@ -157,11 +158,22 @@ class TransitionTraining(Training):
             self._online.set_training_mode(False)
             online_q = self._online.detached(batch.next_observations)
         if self._is_categorical:
-            targets, probabilities = categorical.target_distributions(self._model, batch, target_q, online_q)
+            targets, probabilities = categorical.target_distributions(
+                self._model, batch, target_q, online_q, self._replayed
+            )
             return batch.observations, batch.actions, targets, probabilities, batch.weights
         next_values = greedy_values(target_q, online_q, batch.next_masks)
         targets = td_targets(batch.rewards, batch.dones, batch.discounts, next_values)
         return batch.observations, batch.actions, targets, batch.weights
+
+    def _replayed(self, function: Callable[..., Any], *tensors: th.Tensor | None) -> Any:
+        """Call a pure function of tensors, whose next call may overwrite its result."""
+        weights = self._online.parameters[:1]  # it reads none, but they tell the device
+        return (
+            self._graphs.call(function, tensors, weights, function)
+            if weights[0].is_cpu
+            else function(*tensors)
+        )
 
     def _loss(
         self,

@@ -1,7 +1,6 @@
 """Parts that any Q-network can be built from."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 import torch as th
 from stable_baselines3.common.torch_layers import create_mlp
@@ -62,17 +61,25 @@ def noisy_layers(*modules: nn.Module) -> list[NoisyLinear]:
     return [each for module in noisy for each in module.modules() if isinstance(each, NoisyLinear)]
 
 
-@contextmanager
-def drawing_noise(*modules: nn.Module) -> Iterator[None]:
+class DrawingNoise:
+    """A context in which these layers draw their noise."""
+
+    def __init__(self, layers: Iterable[NoisyLinear]) -> None:
+        # Their attributes, since a module's own `__setattr__` takes longer than a small layer's pass.
+        self._silent = [vars(each) for each in layers if not each.draws_noise]  # so that uses can nest
+
+    def __enter__(self) -> None:
+        for attributes in self._silent:
+            attributes["draws_noise"] = True
+
+    def __exit__(self, *exception: object) -> None:
+        for attributes in self._silent:
+            attributes["draws_noise"] = False
+
+
+def drawing_noise(*modules: nn.Module) -> DrawingNoise:
     """Let the noisy layers among these networks or layers, if there are any, draw their noise."""
-    layers = [each for each in noisy_layers(*modules) if not each.draws_noise]  # so that uses can nest
-    for layer in layers:
-        layer.draws_noise = True
-    try:
-        yield
-    finally:
-        for layer in layers:
-            layer.draws_noise = False
+    return DrawingNoise(noisy_layers(*modules))
 
 
 def with_layer_norm(layers: Iterable[nn.Module]) -> nn.Sequential:
