@@ -21,6 +21,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_mrm.buffers.sb3.fit import check_masks
 from sb3_mrm.checks import whole_number
 from sb3_mrm.dqn import fast, replay
+from sb3_mrm.dqn.fast import Acting, Collecting
 from sb3_mrm.dqn.fast.guard import FastPath
 from sb3_mrm.dqn.settings import Interval
 from sb3_mrm.masks import current_masks, has_masks, keep_final_masks, random_action, with_next_masks
@@ -153,9 +154,9 @@ class TrainingLoop(StockDQN):
 
     def _rollout_shortcuts(
         self, env: VecEnv, buffer: ReplayBuffer
-    ) -> tuple[fast.Acting | None, fast.Collecting | None]:
-        acting = self._shortcut(fast.Acting.of, self)
-        return acting, self._shortcut(fast.Collecting, self, env, buffer) if acting else None
+    ) -> tuple[Acting | None, Collecting | None]:
+        acting = self._shortcut(Acting.of, self)
+        return acting, self._shortcut(Collecting, self, env, buffer) if acting else None
 
     def _setup_learn(
         self,
