@@ -32,7 +32,8 @@ docs: .venv/dev
 	$(BIN)/mkdocs build --strict --site-dir site
 
 bench: .venv-bench/bench
-	for name in buffers her atari footprint pauses soak algorithms dqn_speed dqn_targets dqn_parts recurrent envs study report; do \
+	for name in buffers her atari footprint pauses soak algorithms dqn_speed dqn_targets dqn_parts \
+		'recurrent --tables speed padding' envs study report; do \
 		OMP_NUM_THREADS=1 .venv-bench/bin/python -m benchmarks.$$name || exit; done
 
 # Nightly builds get deleted, so they have no pin.

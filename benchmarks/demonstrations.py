@@ -39,7 +39,7 @@ N_ENVS = 8
 # Each arm's keywords for our buffer, or None for SB3's, and how it gets the demonstrations.
 ARMS = {
     "SB3's buffer": (None, None),
-    "SB3's buffer, poured in": (None, "poured"),
+    "SB3's buffer, demonstrations added": (None, "added"),
     "uniform, demonstrations=": ({"rule": "uniform"}, "partition"),
     "default, demonstrations=": ({}, "partition"),
 }
@@ -79,7 +79,7 @@ def demonstrate(seed: int) -> dict[str, np.ndarray]:
     return {"observations": np.vstack([first, observations]), "actions": actions, **named}
 
 
-def pour(model: DQN, episodes: list[dict[str, np.ndarray]]) -> None:
+def add_to_buffer(model: DQN, episodes: list[dict[str, np.ndarray]]) -> None:
     """Into SB3's buffer, whose rows take a step for each env. The first steps fill the last row up."""
     columns = [
         np.concatenate(parts)
@@ -119,8 +119,8 @@ def run(arm: str, seed: int) -> dict[str, object]:
         keywords = keywords | ({"demonstrations": episodes} if how else {})
         buffer = {"replay_buffer_class": PartitionedReplayBuffer, "replay_buffer_kwargs": keywords}
     model = DQN("MlpPolicy", make_vec_env(make_env, N_ENVS), seed=N_ENVS * seed, **SETTINGS, **buffer)
-    if how == "poured":
-        pour(model, episodes)
+    if how == "added":
+        add_to_buffer(model, episodes)
     model.learn(BUDGET, callback := StopAtThreshold())
     return {"arm": arm, "seed": seed, "steps": model.num_timesteps, "learned": callback.has_learned}
 

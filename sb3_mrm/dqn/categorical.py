@@ -54,7 +54,7 @@ def target_distributions(
     :param online_logits: the online network's; if given, they choose the action (Double DQN)
     :param call: calls a pure function of tensors; the fast path replays it instead
     """
-    atoms = model.q_net_target.get_parameter("atoms")
+    atoms = model.q_net_target.get_parameter("atoms").detach()
     steps = batch.rewards, batch.dones, th.as_tensor(batch.discounts, device=atoms.device), batch.next_masks
     returns, probabilities, targets = call(_backup, *steps, target_logits, online_logits, atoms)
     if model.value_range is None:

@@ -280,6 +280,15 @@ def test_the_plain_path_takes_over_when_hooks_are_no_longer_numbered(monkeypatch
     assert shortcuts_of(build(DQN).learn(20)) == (False, False)
 
 
+def test_a_replaced_action_space_draws_the_random_actions():
+    assert_same_runs(
+        lambda is_fast: build(
+            QMixDQN, make_vec_env("CartPole-v1", 3), fast=is_fast, one_hot_scale=99, **BUSY
+        ),
+        lambda model: setattr(model, "action_space", spaces.Discrete(2, seed=5)),
+    )
+
+
 def test_no_shortcut_keeps_a_dropped_buffer_alive():
     model = build(DQN).learn(20)
     buffer, model.replay_buffer = weakref.ref(model.replay_buffer), None

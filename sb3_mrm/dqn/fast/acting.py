@@ -25,7 +25,7 @@ class Acting:
         self._noisy_layers = watched_noisy_layers(guard, *(each.network for each in self._networks))
         self._sample_all = None
         if len(self._networks) == 2:
-            space = guard.attribute(model, "action_space")
+            space = guard.item(vars(model), "action_space")  # an equal space has another generator
             if type(space) is spaces.Discrete and space.dtype == np.int64 and guard.is_stock(space, "sample"):
                 self._sample_all = lambda count: space.np_random.integers(space.n, size=count)
 

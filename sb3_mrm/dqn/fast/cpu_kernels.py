@@ -95,6 +95,8 @@ def _special_kernel(call: Call, with_numba: bool) -> Kernel | None:
 def _tiny_kernel(call: Call) -> Kernel | None:
     """NumPy's kernels, for float32 tensors so small that calling one of PyTorch's is most of its cost."""
     operation, args, kwargs, result = call
+    if operation not in (*_UFUNCS, _aten.relu.default, _aten.mean.dim, _aten.addmm.default):
+        return None  # a view in NumPy would keep PyTorch's kernel from resizing its result
     has_floats = all(each.dtype is th.float32 for each in args if th.is_tensor(each))
     if kwargs or result.numel() > _TINY or not has_floats:
         return None
