@@ -315,7 +315,7 @@ OPERATIONS = (
     lambda first, second: first * second.mean(-1, keepdim=True),
     lambda first, second: first * (second > 0),
     lambda first, second: first.clone().add_(second, alpha=2),
-    lambda first, second: first + F.huber_loss(first, second),
+    lambda first, second: first + F.smooth_l1_loss(first, second),
     lambda first, second: first + th.randn(3, 3),
     lambda first, second: first + th.addmm(second[0], first[:1], second.T),
 )
