@@ -10,6 +10,7 @@ import sys
 import tempfile
 import textwrap
 import threading
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
@@ -59,6 +60,8 @@ class LocalEngine(Engine):
 
     def __init__(self, jobs: int) -> None:
         super().__init__(jobs)
+        # loky renews a worker that has grown between runs, as one does that loads several tasks' libraries.
+        warnings.filterwarnings("ignore", "A worker was restarted", UserWarning, "loky")
         self._pools: dict[int, ProcessPoolExecutor] = {}
         self._crashes = tempfile.TemporaryDirectory(prefix="sb3-mrm-")
         reader, self._writer = _STOCK.Pipe(duplex=False)
