@@ -16,7 +16,7 @@ from benchmarks.algorithms import dqn, speeds
 from benchmarks.contenders import ACTIONS
 from benchmarks.timing import print_table, run_tables, seconds_to_run
 
-# The last figure is the steps in a round, which must outweigh what each call of `learn` costs at its start.
+# The observation, the number of envs, and the steps in a round.
 CASES = ("8 floats", 1, 256), ("Dict", 64, 4096), ("84x84x4", 8, 32)
 
 
@@ -51,7 +51,7 @@ def parts() -> None:
 
 
 def command_line() -> None:
-    """The wall seconds of a whole process that trains Rainbow, with the same settings either way."""
+    """The median wall seconds of a whole process that trains Rainbow, with the same settings either way."""
 
     def row(steps: int) -> list[object]:
         program = f"import sb3_mrm; sb3_mrm.Rainbow('MlpPolicy', 'CartPole-v1', seed=0).learn({steps})"
@@ -59,10 +59,10 @@ def command_line() -> None:
             print(f"CartPole-v1: {{policy: MlpPolicy, n_timesteps: {steps}}}", file=file, flush=True)
             train = "-m sb3_mrm train --algo rainbow --env CartPole-v1 --seed 0 --eval-freq -1"
             command = [*train.split(), "--conf-file", conf, "--log-folder", folder]
-            return [f"{steps:,}", seconds_to_run("-c", program), seconds_to_run(*command)]
+            turns = [[seconds_to_run("-c", program), seconds_to_run(*command)] for _ in range(3)]
+        return [f"{steps:,}", *np.median(turns, axis=0).tolist()]
 
-    row(200)  # fills Numba's cache
-    print_table(["Steps", "Python, s", "`sb3-mrm train`, s"], map(row, (1000, 20_000)))
+    print_table(["Steps", "Python, s", "`sb3-mrm train`, s"], map(row, (1000, 10_000)))
 
 
 if __name__ == "__main__":
