@@ -108,7 +108,7 @@ def growth_rows() -> Iterator[list[str]]:
 
 
 def fill_on_disk(folder: str, cap: int, size: int) -> list[str]:
-    """Fill, check, save and load a buffer of noise, in a process that may allocate only ``cap`` bytes."""
+    """Fill, check, save and load a buffer of noise, in a process that may allocate ``cap`` more bytes."""
 
     def stack(step: int) -> np.ndarray:
         """Each frame is another part of one long run of noise."""
@@ -119,7 +119,8 @@ def fill_on_disk(folder: str, cap: int, size: int) -> list[str]:
         for obs, next_obs, step in zip(batch[0], batch[2], batch.rewards.int().ravel().tolist(), strict=True):
             assert (obs.numpy() == stack(step)).all() and (next_obs.numpy() == stack(step + 1)).all()
 
-    resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+    limit = psutil.Process().memory_info().data + cap  # PyTorch's builds differ in what importing takes
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
     noise = np.random.default_rng(0).integers(0, 256, 2 * size + 2**16, np.uint8)
     space, path = spaces.Box(0, 255, (4, 256, 256), np.uint8), Path(folder, "buffer.pkl")
     buffer = sb3_mrm.PartitionedReplayBuffer(
