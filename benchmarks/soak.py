@@ -3,6 +3,7 @@
 Run with ``python -m benchmarks.soak``.
 """
 
+import runpy
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,8 +11,9 @@ import psutil
 
 from benchmarks.contenders import SPACES, ours
 from benchmarks.timing import print_table
-from tests.buffers.streams import assert_references_add_up
 
+# By its path, since one of the peers' dependencies installs a package named `tests`.
+assert_references_add_up = runpy.run_path("tests/buffers/streams.py")["assert_references_add_up"]
 SIZE, OPERATIONS, CHECKS = 100_000, 10**7, 5
 
 
