@@ -12,7 +12,7 @@ import psutil
 from benchmarks.contenders import SPACES, ours
 from benchmarks.timing import print_table
 
-# By its path, since one of the peers' dependencies installs a package named `tests`.
+# By its path, since sb3-extra-buffers installs a package named `tests`.
 assert_references_add_up = runpy.run_path("tests/buffers/streams.py")["assert_references_add_up"]
 SIZE, OPERATIONS, CHECKS = 100_000, 10**7, 5
 
