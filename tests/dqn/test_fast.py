@@ -35,9 +35,9 @@ class Unclipping(PrioritizedReplayBuffer):
 
 def shortcuts_of(model):
     training = fast.SequenceTraining if isinstance(model, RecurrentDDQN) else fast.TransitionTraining
-    return all(model._rollout_shortcuts(model.env, model.replay_buffer)), model._shortcut(
-        training.of, model
-    ) is not None
+    acting, collecting = model._rollout_shortcuts(model.env, model.replay_buffer)
+    assert (acting is None) == (collecting is None)
+    return acting is not None, model._shortcut(training.of, model) is not None
 
 
 def run(model, change=None):
