@@ -10,7 +10,6 @@ from gymnasium import spaces
 from sb3_mrm.buffers.arrivals import evict_excess, has_room, push_all
 from sb3_mrm.buffers.queues import Queues
 from sb3_mrm.buffers.records import (
-    IDS,
     Column,
     Layout,
     as_one_step,
@@ -24,7 +23,7 @@ from sb3_mrm.buffers.sampling.priorities import Priorities
 from sb3_mrm.buffers.sampling.sampler import Choice, Sampler
 from sb3_mrm.buffers.settings import Settings
 from sb3_mrm.buffers.storage.pool import ObservationPool, PoolArrays, spare_ids
-from sb3_mrm.buffers.windows import WindowArrays, Windows, advance
+from sb3_mrm.buffers.windows import WindowArrays, Windows, advance, hold_rows
 from sb3_mrm.checks import whole_number
 from sb3_mrm.jit import entry_kernel, kernel
 from sb3_mrm.rules import Arrivals, Partitions
@@ -67,7 +66,7 @@ class Engine:
         self.priorities = Priorities(scheme, self.queues.arrays)
         self._windows = self.new_windows(n_envs)
         # Only a rule that is a function can read infos.
-        self._keeps_infos = layout.span > 1 and isinstance(self.labeller, FunctionLabeller)
+        self.keeps_infos = layout.span > 1 and isinstance(self.labeller, FunctionLabeller)
         # Held weakly, so that a buffer's memory is freed as soon as it is dropped.
         self._before_new_stream: Any = weakref.WeakMethod(before_new_stream)
         self._awaits_first_step = True
@@ -114,9 +113,9 @@ class Engine:
         recent = self._windows.arrays.columns[..., : self.action_bytes].view(stored.dtype)
         recent[...] = change(recent.reshape(-1, *self.columns[0].shape)).reshape(recent.shape)
 
-    def new_windows(self, n_envs: int) -> Windows:
+    def new_windows(self, n_envs: int, steps_at_once: int = 1) -> Windows:
         """For a stream of steps. The ids of any but the envs' must be released afterwards."""
-        return Windows(n_envs, self.layout, self.pool, self.columns, self.mask_size)
+        return Windows(n_envs, self.layout, self.pool, self.columns, self.mask_size, steps_at_once)
 
     def add(self, step: StepArguments) -> None:
         """Add a step of the envs."""
@@ -131,7 +130,7 @@ class Engine:
         """Add the step that the reader of ``windows`` holds."""
         windows.cut_step()
         self._store(windows, label, is_demonstrated)
-        if self._keeps_infos:
+        if self.keeps_infos:
             windows.recent_infos.append([dict(info or ()) for info in windows.reader.infos])
 
     def close_windows(self, windows: Windows | None = None, label: Label | None = None) -> None:
@@ -225,8 +224,7 @@ def _apply(
     queues: QueueArrays,
 ) -> None:
     for row in range(len(positions)):
-        for column in range(layout.held_ids):
-            pool.references[np.uintp(windows.closed[row, IDS + column])] += 1
+        hold_rows(windows.closed[row], layout, pool)
     added = advance(windows, layout, pool)
     queues.totals[ADDED] += 0 if is_demonstrated else added
     push_all(queues, layout, pool, windows.closed, positions)

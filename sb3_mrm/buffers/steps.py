@@ -87,6 +87,11 @@ class StepReader:
             for view in self._masks:
                 view[...] = packed
 
+    def show(self, block: "StepReader", rows: slice) -> None:
+        """Hold some rows of another reader. This one can read no more afterwards."""
+        self.obs, self.next_obs, self.infos = block.obs[rows], block.next_obs[rows], block.infos[rows]
+        self.step = Step(*[column[rows] for column in block.step])
+
     def _read_gymnasium_endings(self, truncations: ArrayLike | None) -> None:
         """So far ``dones`` holds the terminations alone."""
         dones, endings = self.step.dones, self.step.endings

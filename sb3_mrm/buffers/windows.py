@@ -56,10 +56,16 @@ class Windows:
     """The open windows of a set of envs, and a rule's view of those just cut."""
 
     def __init__(
-        self, n_envs: int, layout: Layout, pool: ObservationPool, columns: Sequence[Column], mask_size: int
+        self,
+        n_envs: int,
+        layout: Layout,
+        pool: ObservationPool,
+        columns: Sequence[Column],
+        mask_size: int,
+        steps_at_once: int,
     ) -> None:
         ring = (n_envs, _ring_size.py_func(layout))
-        most_closed = n_envs * (math.ceil(layout.span / layout.stride) + 1)
+        most_closed = n_envs * (math.ceil(layout.span / layout.stride) + steps_at_once)
         self.arrays = WindowArrays(
             np.zeros((n_envs, 4), np.int64),
             np.full((*ring, 2), -1, np.int32),
@@ -264,29 +270,30 @@ def _cut(windows: WindowArrays, layout: Layout, env: int, flags: int, count: int
 
 
 @kernel
-def _begin_cut(windows: WindowArrays) -> int:
+def _begin_cut(windows: WindowArrays) -> None:
     copy_bytes(windows.next_cursors.ctypes.data, windows.cursors.ctypes.data, windows.cursors.nbytes)
-    return 0
 
 
 @entry_kernel
 def _cut_open(windows: WindowArrays, layout: Layout) -> int:
-    count = _begin_cut(windows)
+    _begin_cut(windows)
+    count = np.int64(0)
     for env in range(len(windows.cursors)):
         count = _cut(windows, layout, env, np.int64(CUT_SHORT), count)
-    return count
+    return int(count)
 
 
 @entry_kernel
 def _cut_step(windows: WindowArrays, layout: Layout, step: Step) -> int:
     if records.is_one_step(layout):
-        return _cut_each_env(windows, records.as_one_step(layout), step)
-    return _cut_each_env(windows, layout, step)
+        return cut_each_env(windows, records.as_one_step(layout), step, np.int64(0))
+    return cut_each_env(windows, layout, step, np.int64(0))
 
 
 @kernel
-def _cut_each_env(windows: WindowArrays, layout: Layout, step: Step) -> int:
-    count = np.int64(_begin_cut(windows))
+def cut_each_env(windows: WindowArrays, layout: Layout, step: Step, count: int) -> int:
+    """Write the windows that end with ``step`` after the first ``count``. Returns the new count."""
+    _begin_cut(windows)
     for env, ids in enumerate(windows.step_ids):
         if not math.isfinite(step.rewards[env]):
             return _REWARD_NOT_FINITE
@@ -306,7 +313,13 @@ def _cut_each_env(windows: WindowArrays, layout: Layout, step: Step) -> int:
         )
         cursor[NOW] += 1
         count = _cut(windows, layout, env, ending & ~RESET_FOLLOWS, count)
-    return int(count)
+    return count
+
+
+@kernel
+def hold_rows(record: np.ndarray, layout: Layout, pool: PoolArrays) -> None:
+    for column in range(layout.held_ids):
+        pool.references[np.uintp(record[IDS + column])] += 1
 
 
 @kernel

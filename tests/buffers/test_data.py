@@ -1,6 +1,7 @@
 """Episodes in and out, and demonstrations."""
 
 import pickle
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -12,7 +13,8 @@ from stable_baselines3 import DQN, SAC
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_mrm import PartitionedReplayBuffer, PrioritizedReplayBuffer
+from sb3_mrm import PartitionedReplayBuffer, PrioritizedReplayBuffer, batched
+from sb3_mrm.buffers.data import pouring
 from tests.buffers.streams import (
     ACTIONS,
     COUNTER,
@@ -96,6 +98,65 @@ def test_extend_gives_the_rows_that_adding_would(n_steps):
     play(source, 0, 280), play(direct, 0, 280), direct.close_windows()
     poured.extend(source)
     assert_same(rows(poured), rows(direct))
+
+
+RULES = st.sampled_from(
+    [
+        {},
+        {"rule": "outcome", "alpha": 0.6},
+        {"rule": lambda t: t.action == 1, "quotas": {True: 1, False: 3}, "capacities": {True: 1, False: 2}},
+        {"rule": lambda t: t.info["TimeLimit.truncated"], "quotas": {True: 1, False: 1}},
+        {"rule": batched(lambda t: t.next_obs[:, 0] % 3 == 0), "quotas": {True: 1, False: 1}},
+    ]
+)
+
+
+@settings(max_examples=80)
+@given(
+    seed=st.integers(0, 999),
+    n_envs=st.integers(1, 3),
+    size=st.sampled_from([30, 300]),
+    turn=st.sampled_from([1, 4, 256]),
+    window=WINDOWS,
+    rule=RULES,
+)
+def test_adding_blocks_at_once_equals_adding_their_steps_one_by_one(seed, n_envs, size, turn, window, rule):
+    ours, stock = make(300, n_envs=n_envs), make(20 * n_envs, ReplayBuffer, n_envs=n_envs)
+    played = play(ours, seed, 30)
+    play(stock, seed, 30)
+
+    def filled(is_allowed):
+        with mock.patch.multiple(pouring, _TURN=turn, can_add_at_once=is_allowed):
+            buffer = make(size, gamma=0.5, demonstrations=played[:2], **window, **rule)
+            for source in (ours, stock, played):
+                buffer.extend(source)
+        assert_references_add_up(buffer)
+        batch = buffer.draw_sequences(32) if "sequence_length" in window else buffer.draw(32)
+        return buffer.stats(), buffer.episodes(), buffer._engine.labeller.state(), batch
+
+    assert_same(filled(pouring.can_add_at_once), filled(lambda *_: False))
+
+
+@pytest.mark.parametrize("settings", [{}, {"n_steps": 3, "gamma": 0.5}, {"rule": "info:hit", "quotas": [1]}])
+def test_vectors_are_added_a_block_at_a_time(settings):
+    buffer = make(1000, **settings)
+    with mock.patch.object(pouring, "add_at_once", wraps=pouring.add_at_once) as at_once:
+        buffer.extend([episode(0, 600) | {"infos": {"hit": np.zeros(600, int)}}])
+    assert at_once.call_count == (6 if "rule" in settings else 3)  # A function is asked in a dry run.
+
+
+def test_ctrl_c_in_a_block_keeps_the_steps_before_it_and_leaks_nothing():
+    buffer = make(100_000, n_steps=3, gamma=0.5)
+    queues = buffer._engine.queues
+    buffer.extend([episode(0, 1000)])
+    with (
+        mock.patch.object(queues, "make_room", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        buffer.extend([episode(1001, 90_000)])
+    assert_references_add_up(buffer)
+    first, piece = buffer.episodes()
+    assert_same([first, piece], [episode(0, 1000), episode(1001, len(piece["rewards"]), "truncations")])
 
 
 def test_episodes_come_in_time_order():

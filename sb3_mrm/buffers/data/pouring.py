@@ -1,7 +1,9 @@
 """Adds steps that come from elsewhere than the envs, beside the envs' own open windows."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from itertools import repeat
 from operator import itemgetter
 from typing import Any, NoReturn
 
@@ -9,10 +11,12 @@ import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_mrm.buffers.batches import map_observations
+from sb3_mrm.buffers.data.blocks import add_at_once, can_add_at_once
 from sb3_mrm.buffers.data.episode import Episode
 from sb3_mrm.buffers.engine import Engine, Label
 from sb3_mrm.buffers.records import TERMINATED
 from sb3_mrm.buffers.sb3.rows import steps_of
+from sb3_mrm.buffers.steps import StepReader
 from sb3_mrm.buffers.windows import Windows
 from sb3_mrm.masks import NEXT_MASK
 from sb3_mrm.rules import Arrivals
@@ -42,27 +46,24 @@ class _NoInfo(dict[str, Any]):
 
 def ask_rule_first(engine: Engine, dry_run: Engine, pour: Callable[[Engine, Label], None]) -> None:
     """Pour whole or not at all. The rule runs on ``dry_run``, a tiny engine with the same settings."""
-    labeller, answers = engine.labeller.with_state(engine.labeller.state()), deque[int]()
+    labeller, answers = engine.labeller.with_state(engine.labeller.state()), list[int]()
 
     def ask(arrivals: Arrivals, positions: np.ndarray) -> None:
         labeller.label(arrivals, positions)
         answers.extend(positions[: arrivals.count].tolist())
 
-    def repeat(arrivals: Arrivals, positions: np.ndarray) -> None:
-        positions[: arrivals.count] = [answers.popleft() for _ in range(arrivals.count)]
-
     pour(dry_run, ask)
-    pour(engine, repeat)
+    pour(engine, _in_order(np.array(answers)))
     engine.labeller = labeller
 
 
 def pour_rows(source: ReplayBuffer, engine: Engine, label: Label) -> None:
     """The rows of one of SB3's buffers."""
-    windows = engine.new_windows(source.n_envs)
+    steps_at_once = math.ceil(_TURN / source.n_envs)
+    windows = engine.new_windows(source.n_envs, steps_at_once)
     try:
-        for step in steps_of(source):
-            windows.reader.read(*step)
-            engine.add_read(windows, label)
+        for steps in steps_of(source, steps_at_once):
+            _add(engine, windows, _read(engine, *steps), label)
         engine.close_windows(windows, label)
     finally:
         windows.release_ids()
@@ -73,23 +74,40 @@ def pour_episodes(
 ) -> None:
     """``label`` is asked only about the episodes that bring no partitions."""
     idle, running = list[Windows](), dict[int, Windows]()
+    # A window gets the partition of its first step.
+    labels = [
+        label if each.partitions is None else _in_order(each.partitions[:: engine.layout.stride])
+        for each in episodes
+    ]
     try:
         for index, start in _turns(episodes):
             episode = episodes[index]
             if index not in running:
-                running[index] = idle.pop() if idle else engine.new_windows(1)
+                running[index] = idle.pop() if idle else engine.new_windows(1, _TURN)
             windows = running[index]
             windows.holds_env_actions, windows.positions[:] = not episode.is_scaled, 0
-            for step in _read_steps(episode, extras[index], start, windows):
-                known = episode.partitions
-                engine.add_read(
-                    windows, label if known is None else _known(known, step), episode.is_demonstration
-                )
+            block = _read_turn(engine, episode, extras[index], start)
+            _add(engine, windows, block, labels[index], episode.is_demonstration)
             if start + _TURN >= len(episode.rewards):
                 idle.append(running.pop(index))
     finally:
         for windows in (*idle, *running.values()):
             windows.release_ids()
+
+
+def _add(
+    engine: Engine, windows: Windows, block: StepReader, label: Label, is_demonstrated: bool = False
+) -> None:
+    """``block`` has a row for each env of ``windows`` at each of its steps."""
+    own_reader, windows.reader = windows.reader, copy(block)
+    if can_add_at_once(engine, block):
+        add_at_once(engine, windows, label, is_demonstrated)
+    else:
+        n_envs = len(windows.arrays.cursors)
+        for start in range(0, len(block.obs), n_envs):
+            windows.reader.show(block, slice(start, start + n_envs))
+            engine.add_read(windows, label, is_demonstrated)
+    windows.reader = own_reader  # Or each episode that waits for its turn would keep a block in memory.
 
 
 def _turns(episodes: Sequence[Episode]) -> list[tuple[int, int]]:
@@ -99,31 +117,37 @@ def _turns(episodes: Sequence[Episode]) -> list[tuple[int, int]]:
     return sorted(turns, key=lambda turn: 0 if (times := episodes[turn[0]].times) is None else times[turn[1]])
 
 
-def _read_steps(episode: Episode, extras: Extras, start: int, windows: Windows) -> Iterator[int]:
-    """Have the reader hold each step of a turn."""
-    last, reader = len(episode.rewards) - 1, windows.reader
-    observations = episode.observations(slice(start, start + _TURN + 1))
-    next_obs = map_observations(itemgetter(slice(1)), observations)
-    for step in range(start, min(start + _TURN, last + 1)):
-        rows, done = slice(step, step + 1), np.array([step == last])
-        obs, next_obs = (
-            next_obs,
-            map_observations(itemgetter(slice(step - start + 1, step - start + 2)), observations),
-        )
-        info = _NoInfo() if episode.infos is None else dict(episode.infos[step])
-        info[_TIME_OUT] = step == last and episode.ending != TERMINATED
-        if episode.masks is not None:
-            info[NEXT_MASK] = episode.masks[step]
-        columns = {name: values[rows] for name, values in extras.items()}
-        reader.read(obs, next_obs, episode.actions[rows], episode.rewards[rows], done, [info], None, columns)
-        reader.step.endings[0] = episode.ending
-        yield step
+def _read(engine: Engine, *steps: Any, extras: Extras | None = None) -> StepReader:
+    """Read the arguments of ``add`` for many steps, as if each row were another env's."""
+    block = StepReader(len(steps[-1]), engine.pool.fields, engine.columns, engine.mask_size)
+    block.read(*steps, extras=extras)
+    return block
 
 
-def _known(partitions: np.ndarray, step: int) -> Label:
-    """Gives each window that ends with ``step`` the partition of its first step."""
+def _read_turn(engine: Engine, episode: Episode, extras: Extras, start: int) -> StepReader:
+    rows, observations = slice(start, start + _TURN), episode.observations(slice(start, start + _TURN + 1))
+    obs, next_obs = (map_observations(itemgetter(part), observations) for part in (slice(-1), slice(1, None)))
+    rewards = episode.rewards[rows]
+    dones = np.arange(start, start + len(rewards)) == len(episode.rewards) - 1
+    if episode.infos is None:
+        infos: list[dict[str, Any]] = list(map(_NoInfo, repeat({_TIME_OUT: False}, len(rewards))))
+    else:
+        infos = [{**info, _TIME_OUT: False} for info in episode.infos[rows]]
+    infos[-1][_TIME_OUT] = dones.item(-1) and episode.ending != TERMINATED
+    if episode.masks is not None:
+        for info, mask in zip(infos, episode.masks[rows], strict=True):
+            info[NEXT_MASK] = mask
+    columns = {name: values[rows] for name, values in extras.items()}
+    block = _read(engine, obs, next_obs, episode.actions[rows], rewards, dones, infos, extras=columns)
+    block.step.endings[-1] = episode.ending
+    return block
+
+
+def _in_order(partitions: np.ndarray) -> Label:
+    """Gives these partitions to the windows as they close."""
 
     def label(arrivals: Arrivals, positions: np.ndarray) -> None:
-        positions[: arrivals.count] = partitions[step + 1 - arrivals.outcomes["length"][: arrivals.count]]
+        nonlocal partitions
+        positions[: arrivals.count], partitions = partitions[: arrivals.count], partitions[arrivals.count :]
 
     return label

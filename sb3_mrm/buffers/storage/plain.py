@@ -11,7 +11,7 @@ _CHUNK_BYTES = 1 << 20  # At most. Loading copies the last chunk, and adopts the
 _SLAB_CHUNKS = 128  # Allocated together, since the system gives its huge pages to large arrays only.
 
 
-class _Chunks(NamedTuple):
+class Chunks(NamedTuple):
     addresses: np.ndarray
     bits: int  # A chunk has 2**bits rows.
     row_bytes: int
@@ -24,35 +24,35 @@ class PlainStorage(Storage):
         bits = min(2 * expected_rows, max(_CHUNK_BYTES // max(row_bytes, 8), 1)).bit_length() - 1
         self._slab_shape = min((expected_rows >> bits) + 1, _SLAB_CHUNKS), 1 << bits, row_bytes
         self._arrays: list[np.ndarray] = []
-        self._chunks = _Chunks(np.zeros(0, np.intp), bits, row_bytes)
+        self.chunks = Chunks(np.zeros(0, np.intp), bits, row_bytes)
 
     def nbytes(self, count: int) -> int:
-        return count * self._chunks.row_bytes
+        return count * self.chunks.row_bytes
 
     def reserve(self, count: int) -> int:
-        addresses, bits, _ = self._chunks
+        addresses, bits, _ = self.chunks
         needed = -(-count >> bits)
         while len(self._arrays) < needed:
             self._arrays += list(np.zeros(self._slab_shape, np.uint8))
         if added := [chunk.ctypes.data for chunk in self._arrays[len(addresses) :]]:
-            self._chunks = self._chunks._replace(addresses=np.append(addresses, added))
+            self.chunks = self.chunks._replace(addresses=np.append(addresses, added))
         return needed << bits
 
     def write(self, ids: np.ndarray, obs: np.ndarray, next_obs: np.ndarray) -> None:
-        _write(self._chunks, ids, obs, next_obs)
+        _write(self.chunks, ids, obs, next_obs)
 
     def read(self, ids: np.ndarray, offset: int, out: np.ndarray) -> None:
-        _read(self._chunks, ids, offset, out)
+        _read(self.chunks, ids, offset, out)
 
     def state(self, count: int) -> dict[str, Any]:
-        bits = self._chunks.bits
+        bits = self.chunks.bits
         chunks = [self._arrays[start >> bits][: count - start] for start in range(0, count, 1 << bits)]
         return {"chunks": chunks}
 
     def restore(self, state: dict[str, Any]) -> int:
-        self._arrays, self._chunks = [], self._chunks._replace(addresses=np.zeros(0, np.intp))
-        rows, count = 1 << self._chunks.bits, 0
-        for saved in saved_chunks(state, self._chunks.row_bytes):
+        self._arrays, self.chunks = [], self.chunks._replace(addresses=np.zeros(0, np.intp))
+        rows, count = 1 << self.chunks.bits, 0
+        for saved in saved_chunks(state, self.chunks.row_bytes):
             while len(saved):  # Its chunks may be of another size.
                 start = count % rows
                 part, saved = saved[: rows - start], saved[rows - start :]
@@ -73,12 +73,12 @@ def saved_chunks(state: dict[str, Any], row_bytes: int) -> list[np.ndarray]:
 
 
 @kernel
-def _address(chunks: _Chunks, row_id: int) -> int:
+def _address(chunks: Chunks, row_id: int) -> int:
     return chunks.addresses[row_id >> chunks.bits] + (row_id & ((1 << chunks.bits) - 1)) * chunks.row_bytes
 
 
 @kernel
-def _holds(chunks: _Chunks, row_id: int, row: np.ndarray) -> bool:
+def _holds(chunks: Chunks, row_id: int, row: np.ndarray) -> bool:
     stored = byte_pointer(_address(chunks, row_id))
     difference = np.uint8(0)
     for index in range(chunks.row_bytes):
@@ -86,8 +86,8 @@ def _holds(chunks: _Chunks, row_id: int, row: np.ndarray) -> bool:
     return bool(difference == 0)
 
 
-@entry_kernel
-def _write(chunks: _Chunks, step_ids: np.ndarray, obs: np.ndarray, next_obs: np.ndarray) -> None:
+@kernel
+def write_rows(chunks: Chunks, step_ids: np.ndarray, obs: np.ndarray, next_obs: np.ndarray) -> None:
     for env, ids in enumerate(step_ids):
         ids.repeats = ids.previous >= 0 and _holds(chunks, ids.previous, obs[env])
         if not ids.repeats:
@@ -96,6 +96,11 @@ def _write(chunks: _Chunks, step_ids: np.ndarray, obs: np.ndarray, next_obs: np.
 
 
 @entry_kernel
-def _read(chunks: _Chunks, ids: np.ndarray, offset: int, out: np.ndarray) -> None:
+def _write(chunks: Chunks, step_ids: np.ndarray, obs: np.ndarray, next_obs: np.ndarray) -> None:
+    write_rows(chunks, step_ids, obs, next_obs)
+
+
+@entry_kernel
+def _read(chunks: Chunks, ids: np.ndarray, offset: int, out: np.ndarray) -> None:
     for row in range(len(out)):
         copy_bytes(out[row].ctypes.data, _address(chunks, ids[row]) + offset, out.shape[1])
