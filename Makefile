@@ -4,7 +4,7 @@ BIN = .venv/bin
 UV = $(BIN)/uv --quiet
 # It leaves compiling to the first import, so without cached bytecode each process would compile PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
-# Box2D is built for a few tests, which gain nothing from minutes of optimising.
+# Box2D is built for a few tests, which gain nothing from minutes of optimizing.
 QUICK_BUILD = CFLAGS=-O0 CXXFLAGS=-O0
 CPPRB = cpprb-11.0.0
 
@@ -28,12 +28,12 @@ lint: .venv/dev
 wheel-test: .venv/dev
 	.ci/wheel-test
 
-docs: .venv/dev
+docs: .venv/docs
 	$(BIN)/mkdocs build --strict --site-dir site
 
 bench: .venv-bench/bench
-	for name in buffers her atari footprint pauses soak algorithms dqn_speed dqn_targets dqn_parts \
-		'recurrent --tables speed padding' envs study report; do \
+	for name in buffers her data atari footprint pauses soak algorithms dqn_speed dqn_targets dqn_parts \
+		'recurrent --tables speed padding' interfaces envs study report; do \
 		OMP_NUM_THREADS=1 .venv-bench/bin/python -m benchmarks.$$name || exit; done
 
 # Nightly builds get deleted, so they have no pin.
@@ -49,9 +49,13 @@ $(BIN)/uv:
 	$(UV) pip install --python .venv -c constraints.txt -e ".[study]" pygame-ce
 	touch $@
 
+.venv/docs: pyproject.toml constraints.txt | $(BIN)/uv
+	$(UV) pip install --python .venv -c constraints.txt -e ".[docs]"
+	touch $@
+
 .venv/dev: pyproject.toml constraints.txt | $(BIN)/uv
 	$(QUICK_BUILD) $(UV) pip install --python .venv -c constraints.txt -e ".[dev]"
-	touch $@
+	touch $@ .venv/docs .venv/demo
 
 # The peers cap some shared dependencies below our pins, so only the versions that matter are fixed.
 # cpprb has no wheel for this Python, and its source reads a field that NumPy 2 has put behind a function.

@@ -13,7 +13,7 @@ arms:
   uniform: {replay_buffer_class: null}
   squared-error: {loss: mse, value_range: null, n_atoms: null}
   no-pooling: {policy_kwargs: {layer_norm: true, optimizer_kwargs: &decay {weight_decay: 0.1, decoupled_weight_decay: true}}}
-  # The pooled filters are normalised even here.
+  # The pooled filters are normalized even here.
   no-layer-norm: {policy_kwargs: {features_extractor_kwargs: &pooling {pooled_filters: 32}, optimizer_kwargs: *decay}}
   no-weight-decay: {policy_kwargs: {layer_norm: true, features_extractor_kwargs: *pooling}}
   one-step: {n_steps: 1}

@@ -106,7 +106,7 @@ def gather(
     observations = engine.pool.take(ids)
     if env is not None:
         observations = env.normalize_obs(observations)
-        # Step by step, before summing, because normalising also clips.
+        # Step by step, before summing, because normalizing also clips.
         rewards = work.rewards.reshape(-1, 1)
         rewards[...] = env.normalize_reward(rewards)
     returns = np.empty((3, layout.stride * rows, 1), np.float32)

@@ -152,6 +152,7 @@ class PartitionedReplayBuffer(DataTransfer):
         self._engine_lock = RLock()
         self._start_sampling()
         self.track_td_errors = False
+        """Set it to have :meth:`stats` report errors even if the buffer has no priorities."""
         self._copies = Counter[int]()  # By the state of the random stream.
         self._start_with(demonstrations)
         self._own_attributes = vars(self).keys() - subclass_attributes | {"_own_attributes"}
@@ -206,6 +207,7 @@ class PartitionedReplayBuffer(DataTransfer):
 
     @property
     def labels(self) -> tuple[Label, ...]:
+        """The partitions' labels, in the order that a batch's ``partitions`` refer to."""
         return self._partitions.labels
 
     @property
@@ -221,6 +223,7 @@ class PartitionedReplayBuffer(DataTransfer):
 
     @property
     def prioritized(self) -> bool:
+        """Whether the buffer keeps priorities."""
         return self._scheme.alpha > 0
 
     @property
@@ -320,7 +323,7 @@ class PartitionedReplayBuffer(DataTransfer):
                 self._engine.priorities.update(self._engine.queues.arrays, handles, td_errors)
 
     def transitions(self, label: Label) -> Batch[np.ndarray] | SequenceBatch[np.ndarray]:
-        """A partition's contents, oldest first and unnormalised."""
+        """A partition's contents, oldest first and unnormalized."""
         with self._engine_lock:
             choice = whole_partition(self._engine.queues, self._engine.layout, self._position(label))
             return gather(self._engine, choice, None, self.gamma, self.handle_timeout_termination, np.asarray)

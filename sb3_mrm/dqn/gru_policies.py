@@ -23,7 +23,7 @@ Explore = Callable[[np.ndarray], np.ndarray]
 class MlpGruPolicy(DQNPolicy):
     """Online and target Q-networks with a GRU. It also takes the keywords of SB3's ``DQNPolicy``.
 
-    Unless ``optimizer_class`` is given, the optimiser is AdamW.
+    Unless ``optimizer_class`` is given, the optimizer is AdamW.
 
     :param net_arch: widths of the dense layers after the GRU
     :param encoder_arch: widths of the dense layers before the GRU
@@ -32,12 +32,12 @@ class MlpGruPolicy(DQNPolicy):
     :param previous_action: also feed the previous action
     :param differences: also feed the change in the features since the previous step; by default on for
         this policy, and off for the two whose features may be learned
-    :param scale_inputs: standardise features and differences by running statistics; default as above
+    :param scale_inputs: standardize features and differences by running statistics; default as above
     :param skip_connection: let the layers after the GRU also see the GRU's input
-    :param layer_norm: normalise the dense layers around the GRU; on by default
+    :param layer_norm: normalize the dense layers around the GRU; on by default
     :param dueling: end in a state's value and the actions' advantages; on by default
     :param longest_memory: the steps that the slowest unit remembers for, before it has learned anything;
-        None leaves the GRU as PyTorch initialises it
+        None leaves the GRU as PyTorch initializes it
     :param bfloat16: compute the features in bfloat16; the algorithm passes its own setting on
     :param former_defaults: set on loading a file of format 1 or 2, which relies on the defaults of its time
     """
@@ -80,7 +80,7 @@ class MlpGruPolicy(DQNPolicy):
         if layer_norm is None:
             layer_norm = bool(encoder_arch or net_arch) and not former_defaults
         elif layer_norm and not (encoder_arch or net_arch):
-            raise ValueError("layer_norm=True needs a hidden layer to normalise: add one to net_arch")
+            raise ValueError("layer_norm=True needs a hidden layer to normalize: add one to net_arch")
         if gru_hidden_size is None:
             gru_hidden_size = 32 if former_defaults else 64
         if longest_memory is not None:

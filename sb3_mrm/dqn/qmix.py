@@ -159,7 +159,7 @@ class QMixDQN(DQN):
 
     def _setup_model(self) -> None:
         super()._setup_model()
-        self.policy.q_net_second = self.q_net_second = deepcopy(self.q_net_target)  # as finally initialised
+        self.policy.q_net_second = self.q_net_second = deepcopy(self.q_net_target)  # as finally initialized
         self.mixing = self.mixing  # tells the policy
 
     def _excluded_save_params(self) -> list[str]:

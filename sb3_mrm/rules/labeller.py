@@ -22,7 +22,7 @@ _PRIOR_COUNTS: dict[Label, float] = {"other": math.inf, None: math.inf, False: 2
 
 
 class Transition[ObsType, ActType](NamedTuple):
-    """One step of one env, as the env saw it: before SB3 normalises, transposes or scales anything.
+    """One step of one env, as the env saw it: before SB3 normalizes, transposes or scales anything.
 
     An n-step window or a sequence appears as one transition: its first step's ``obs`` and ``action``,
     the plain sum of its rewards, and the rest from its last step. A rule that reads ``info`` is asked

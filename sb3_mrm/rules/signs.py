@@ -42,7 +42,7 @@ class StateLabeller(Labeller):
 class SignLabeller(Labeller):
     """The sign pattern of the observation about its running mean.
 
-    An observation with more than four entries is first standardised and projected on four fixed
+    An observation with more than four entries is first standardized and projected on four fixed
     random directions.
     """
 
@@ -81,7 +81,7 @@ def _label_by_signs(
     )
     for row in range(len(features)):
         scores = pointer_to(features, row * width)
-        for entry in range(width):  # With no branch, this loop is vectorised.
+        for entry in range(width):  # With no branch, this loop is vectorized.
             count, mean = counts[entry], means[entry]
             is_finite = abs(scores[entry]) < 1e100  # NaN or infinity would spoil the mean for good.
             value = scores[entry] if is_finite else mean

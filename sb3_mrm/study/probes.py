@@ -32,7 +32,7 @@ class MixDistance(BaseCallback):
         self.first_episode, self.every = first_episode, every
         self._episodes = 0
         self._distances: list[float] = []
-        # A buffer keeps no infos, so a collision is recognised by the observation that it ended in.
+        # A buffer keeps no infos, so a collision is recognized by the observation that it ended in.
         self._endings: dict[bytes, dict[str, Any]] = {}
 
     def _init_callback(self) -> None:

@@ -18,7 +18,7 @@ _NEVER_RUN = {"lr_schedule", "exploration_schedule", "replay_buffer"}
 
 
 class StaleSchedule(StaleFunction):
-    """Lets a model load, which asks for a learning rate before it restores the optimiser's own."""
+    """Lets a model load, which asks for a learning rate before it restores the optimizer's own."""
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         return 0.0 if is_loading_a_model() else super().__call__()

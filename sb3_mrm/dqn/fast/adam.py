@@ -15,7 +15,7 @@ _STATE = itemgetter("exp_avg", "exp_avg_sq", "step")
 
 
 class FusedAdam:
-    """Steps an optimiser with one group of parameters. The optimiser still holds all state."""
+    """Steps an optimizer with one group of parameters. The optimizer still holds all state."""
 
     def __init__(self, optimizer: th.optim.Optimizer) -> None:
         self._optimizer = optimizer

@@ -84,7 +84,7 @@ class QFunction:
             self._layers = _in_pairs(self.parameters)
 
     def set_training_mode(self, mode: bool) -> None:
-        """Switch dropout and batch normalisation, if the network can have any."""
+        """Switch dropout and batch normalization, if the network can have any."""
         if not self._is_fixed and self.network.training != mode:
             self.network.set_training_mode(mode)
 

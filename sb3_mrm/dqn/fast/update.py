@@ -45,7 +45,7 @@ def steps_only_the_network(guard: Guard, model: "DQN") -> bool:
     groups = guard.members(guard.item(vars(optimizer), "param_groups"))
     optimized = [each for group in groups for each in guard.members(guard.item(group, "params"))]
     return (
-        # The plain path clears the gradients of the optimiser's parameters, and clips all the policy's.
+        # The plain path clears the gradients of the optimizer's parameters, and clips all the policy's.
         sorted(map(id, optimized)) == sorted(map(id, parameters))
         and set(guard.members(policy._modules)) == networks
         and not guard.members(policy._parameters)

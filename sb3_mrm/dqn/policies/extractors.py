@@ -19,7 +19,7 @@ class GridCNN(BaseFeaturesExtractor):
 
     :param features_dim: units in the dense layer
     :param filters: output channels of the convolution
-    :param layer_norm: normalise after both layers
+    :param layer_norm: normalize after both layers
     :param channel_axis: 0 for channels first or -1 for last; by default it is told from the shape
     :param pooled_filters: the 5x5 filters of a convolution beside it. Only each one's strongest response
         in the grid is kept, so that a pattern learned in one place is known in all; 0 for none
@@ -50,7 +50,7 @@ class GridCNN(BaseFeaturesExtractor):
         self.linear = nn.Sequential(nn.Linear(n_outputs, self.features_dim), nn.ReLU())
         if pooled_filters := whole_number("pooled_filters", pooled_filters, 0):
             if pooled_filters == 1:
-                raise ValueError("pooled_filters are normalised against each other: give at least 2, or 0")
+                raise ValueError("pooled_filters are normalized against each other: give at least 2, or 0")
             self.pooled = nn.Sequential(
                 nn.Conv2d(channels, pooled_filters, _POOLED_KERNEL_SIDE, padding=_POOLED_KERNEL_SIDE // 2),
                 *(nn.MaxPool2d((shape[0], shape[1])), nn.Flatten(), nn.LayerNorm(pooled_filters), nn.ReLU()),
@@ -70,7 +70,7 @@ class CombinedGridExtractor(CombinedExtractor):
     """SB3's ``CombinedExtractor``, with a :class:`GridCNN` for each small grid in the Dict.
 
     :param cnn_output_dim: features from each grid or image
-    :param layer_norm: normalise after each convolution and dense layer
+    :param layer_norm: normalize after each convolution and dense layer
     """
 
     def __init__(

@@ -23,7 +23,7 @@ class Dueling(nn.Module):
 
 
 class NoisyLinear(nn.Module):
-    """A dense layer whose weights have factorised Gaussian noise of a learned size (Fortunato et al., 2018).
+    """A dense layer whose weights have factorized Gaussian noise of a learned size (Fortunato et al., 2018).
 
     It has noise only inside :func:`drawing_noise`, and there each row gets a draw of its own.
     """

@@ -38,7 +38,7 @@ class QNetwork(MixedPrecision, StockQNetwork):
         if layer_norm:
             add_layer_norm(self.features_extractor)
             if not has_layer_norm(self):
-                raise ValueError("layer_norm=True needs a hidden layer to normalise: add one to net_arch")
+                raise ValueError("layer_norm=True needs a hidden layer to normalize: add one to net_arch")
         for layers in (self.q_net, *dense_parts(self.features_extractor)) if noisy else ():
             add_noise(layers)
 

@@ -17,7 +17,7 @@ from sb3_mrm.dqn.settings import choice
 class MlpPolicy(stock.DQNPolicy):
     """SB3's ``DQNPolicy``, whose arguments it takes. Without those below it builds SB3's own networks.
 
-    :param layer_norm: normalise before each activation, also inside ``NatureCNN`` and ``GridCNN``
+    :param layer_norm: normalize before each activation, also inside ``NatureCNN`` and ``GridCNN``
     :param dueling: learn a state's value and the actions' advantages in two streams
     :param noisy: explore by learned noise in the dense layers, also those of ``NatureCNN`` and ``GridCNN``
     :param bfloat16: compute the features in bfloat16; the algorithms pass their own setting on

@@ -30,7 +30,7 @@ class Search:
     :param name: of the search in the storage
     :param scores: runs a trial
     :param seeds: how many a whole trial has
-    :param sign: 1 to maximise the score, -1 to minimise it
+    :param sign: 1 to maximize the score, -1 to minimize it
     :param sampler_seed: ``None`` where machines share the search, or they would all draw the same trials
     """
 
