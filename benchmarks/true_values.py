@@ -37,7 +37,7 @@ class Bet(gym.Env):
         return np.ones(1, np.float32), reward * bool(action), True, False, {}
 
 
-def learned_over_true(algorithm, buffer_class, bet, scale, seed, steps=96_000):
+def learned_over_true(algorithm, buffer_class, bet, scale, seed, steps=96_000, **settings):
     (usual, rare, chance), is_dqn = BETS[bet], issubclass(algorithm, DQN)
     actions = gym.spaces.Discrete(2) if is_dqn else gym.spaces.Box(-1, 1, (1,))
     model = algorithm(
@@ -50,6 +50,7 @@ def learned_over_true(algorithm, buffer_class, bet, scale, seed, steps=96_000):
         seed=seed,
         device="cpu",
         **{"exploration_final_eps": 1} if is_dqn else {},
+        **settings,
     ).learn(steps, log_interval=None)
     state = th.ones(1, 1)
     value = model.q_net(state)[0, 1] if is_dqn else model.critic(state, model.actor(state))[0]

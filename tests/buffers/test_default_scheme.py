@@ -143,5 +143,6 @@ def test_a_saved_buffer_carries_on_exactly():
     [(DQN, "loss", 1), (DQN, "jackpot", 20), (sb3_mrm.DQN, "loss", 1), (SAC, "loss", 1)],
 )
 def test_it_ends_on_the_true_mean_of_a_bet(algorithm, bet, scale):
-    ratio = learned_over_true(algorithm, PartitionedReplayBuffer, bet, scale, seed=0, steps=48_000)
+    quick = {"steps": 48_000, "policy_kwargs": {"net_arch": [64, 64]}}
+    ratio = learned_over_true(algorithm, PartitionedReplayBuffer, bet, scale, seed=0, **quick)
     assert ratio == pytest.approx(1, abs=0.15)
