@@ -113,9 +113,12 @@ class Engine:
         recent = self._windows.arrays.columns[..., : self.action_bytes].view(stored.dtype)
         recent[...] = change(recent.reshape(-1, *self.columns[0].shape)).reshape(recent.shape)
 
-    def new_windows(self, n_envs: int, steps_at_once: int = 1) -> Windows:
-        """For a stream of steps. The ids of any but the envs' must be released afterwards."""
-        return Windows(n_envs, self.layout, self.pool, self.columns, self.mask_size, steps_at_once)
+    def new_windows(self, n_envs: int, begun_at_once: int = 1) -> Windows:
+        """For a stream of steps. The ids of any but the envs' must be released afterwards.
+
+        :param begun_at_once: The most windows that an env can begin in the steps that are cut together.
+        """
+        return Windows(n_envs, self.layout, self.pool, self.columns, self.mask_size, begun_at_once)
 
     def add(self, step: StepArguments) -> None:
         """Add a step of the envs."""

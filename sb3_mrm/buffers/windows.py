@@ -62,10 +62,10 @@ class Windows:
         pool: ObservationPool,
         columns: Sequence[Column],
         mask_size: int,
-        steps_at_once: int,
+        begun_at_once: int,
     ) -> None:
         ring = (n_envs, _ring_size.py_func(layout))
-        most_closed = n_envs * (math.ceil(layout.span / layout.stride) + steps_at_once)
+        most_closed = n_envs * (math.ceil(layout.span / layout.stride) + begun_at_once)
         self.arrays = WindowArrays(
             np.zeros((n_envs, 4), np.int64),
             np.full((*ring, 2), -1, np.int32),

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from stable_baselines3 import DQN, SAC
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_mrm import PartitionedReplayBuffer, PrioritizedReplayBuffer, batched
@@ -126,7 +126,7 @@ def test_adding_blocks_at_once_equals_adding_their_steps_one_by_one(seed, n_envs
     play(stock, seed, 30)
 
     def filled(is_allowed):
-        with mock.patch.multiple(pouring, _TURN=turn, can_add_at_once=is_allowed):
+        with mock.patch.multiple(pouring, _BLOCK_ROWS=turn, can_add_at_once=is_allowed):
             buffer = make(size, gamma=0.5, demonstrations=played[:2], **window, **rule)
             for source in (ours, stock, played):
                 buffer.extend(source)
@@ -143,6 +143,22 @@ def test_vectors_are_added_a_block_at_a_time(settings):
     with mock.patch.object(pouring, "add_at_once", wraps=pouring.add_at_once) as at_once:
         buffer.extend([episode(0, 600) | {"infos": {"hit": np.zeros(600, int)}}])
     assert at_once.call_count == (6 if "rule" in settings else 3)  # A function is asked in a dry run.
+
+
+def test_a_block_of_wide_observations_leaves_few_spare_rows_behind():
+    space = spaces.Box(0, 1, (50_000,))
+    buffer = PartitionedReplayBuffer(20, space, ACTIONS, "cpu")
+    buffer.extend([episode(0, 100) | {"observations": np.zeros((101, 50_000), np.float32)}])
+    assert buffer._engine.pool.nbytes < 2 * 20 * 200_000
+
+
+def test_a_key_with_no_entries_comes_from_sb3s_buffer():
+    space = spaces.Dict(count=COUNTER, nothing=spaces.Box(0, 1, (0,)))
+    source, buffer = (cls(9, space, ACTIONS, "cpu") for cls in (DictReplayBuffer, PartitionedReplayBuffer))
+    obs = {"count": np.float32([[7]]), "nothing": np.zeros((1, 0), np.float32)}
+    source.add(obs, obs, np.array([1]), np.array([2.0]), np.array([True]), [{}])
+    buffer.extend(source)
+    assert_same(buffer.episodes()[0]["observations"], {key: part.repeat(2, 0) for key, part in obs.items()})
 
 
 def test_ctrl_c_in_a_block_keeps_the_steps_before_it_and_leaks_nothing():

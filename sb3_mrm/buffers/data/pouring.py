@@ -23,7 +23,8 @@ from sb3_mrm.rules import Arrivals
 from sb3_mrm.rules.env_view import ORIGINAL_LAST_OBS
 
 Extras = Mapping[str, np.ndarray]  # By column, a row for each step of an episode.
-_TURN = 256  # Steps. Episodes that ran side by side take turns, so that the rows stay near their time order.
+# Episodes that ran side by side take turns of a block each, so that the rows stay near their time order.
+_BLOCK_ROWS, _BLOCK_BYTES = 256, 1 << 20  # At most.
 _TIME_OUT = "TimeLimit.truncated"
 
 
@@ -59,7 +60,7 @@ def ask_rule_first(engine: Engine, dry_run: Engine, pour: Callable[[Engine, Labe
 
 def pour_rows(source: ReplayBuffer, engine: Engine, label: Label) -> None:
     """The rows of one of SB3's buffers."""
-    steps_at_once = math.ceil(_TURN / source.n_envs)
+    steps_at_once = math.ceil(_block_rows(engine) / source.n_envs)
     windows = engine.new_windows(source.n_envs, steps_at_once)
     try:
         for steps in steps_of(source, steps_at_once):
@@ -74,21 +75,19 @@ def pour_episodes(
 ) -> None:
     """``label`` is asked only about the episodes that bring no partitions."""
     idle, running = list[Windows](), dict[int, Windows]()
+    turn, stride = _block_rows(engine), engine.layout.stride
     # A window gets the partition of its first step.
-    labels = [
-        label if each.partitions is None else _in_order(each.partitions[:: engine.layout.stride])
-        for each in episodes
-    ]
+    labels = [label if each.partitions is None else _in_order(each.partitions[::stride]) for each in episodes]
     try:
-        for index, start in _turns(episodes):
+        for index, start in _turns(episodes, turn):
             episode = episodes[index]
             if index not in running:
-                running[index] = idle.pop() if idle else engine.new_windows(1, _TURN)
+                running[index] = idle.pop() if idle else engine.new_windows(1, math.ceil(turn / stride))
             windows = running[index]
             windows.holds_env_actions, windows.positions[:] = not episode.is_scaled, 0
-            block = _read_turn(engine, episode, extras[index], start)
+            block = _read_turn(engine, episode, extras[index], slice(start, start + turn))
             _add(engine, windows, block, labels[index], episode.is_demonstration)
-            if start + _TURN >= len(episode.rewards):
+            if start + turn >= len(episode.rewards):
                 idle.append(running.pop(index))
     finally:
         for windows in (*idle, *running.values()):
@@ -110,9 +109,13 @@ def _add(
     windows.reader = own_reader  # Or each episode that waits for its turn would keep a block in memory.
 
 
-def _turns(episodes: Sequence[Episode]) -> list[tuple[int, int]]:
+def _block_rows(engine: Engine) -> int:
+    return max(min(_BLOCK_ROWS, _BLOCK_BYTES // max(engine.pool.row_bytes, 1)), 1)
+
+
+def _turns(episodes: Sequence[Episode], steps: int) -> list[tuple[int, int]]:
     turns = [
-        (index, start) for index, each in enumerate(episodes) for start in range(0, len(each.rewards), _TURN)
+        (index, start) for index, each in enumerate(episodes) for start in range(0, len(each.rewards), steps)
     ]
     return sorted(turns, key=lambda turn: 0 if (times := episodes[turn[0]].times) is None else times[turn[1]])
 
@@ -124,11 +127,11 @@ def _read(engine: Engine, *steps: Any, extras: Extras | None = None) -> StepRead
     return block
 
 
-def _read_turn(engine: Engine, episode: Episode, extras: Extras, start: int) -> StepReader:
-    rows, observations = slice(start, start + _TURN), episode.observations(slice(start, start + _TURN + 1))
+def _read_turn(engine: Engine, episode: Episode, extras: Extras, rows: slice) -> StepReader:
+    observations = episode.observations(slice(rows.start, rows.stop + 1))
     obs, next_obs = (map_observations(itemgetter(part), observations) for part in (slice(-1), slice(1, None)))
     rewards = episode.rewards[rows]
-    dones = np.arange(start, start + len(rewards)) == len(episode.rewards) - 1
+    dones = rows.start + np.arange(len(rewards)) == len(episode.rewards) - 1
     if episode.infos is None:
         infos: list[dict[str, Any]] = list(map(_NoInfo, repeat({_TIME_OUT: False}, len(rewards))))
     else:

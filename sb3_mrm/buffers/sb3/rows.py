@@ -31,4 +31,5 @@ def steps_of(buffer: ReplayBuffer, at_once: int = 1) -> Iterator[StepArguments]:
 
 
 def _rows(steps: slice | np.ndarray, column: np.ndarray) -> np.ndarray:
-    return column[steps].reshape(-1, *column.shape[2:])
+    taken = column[steps]
+    return taken.reshape(len(taken) * taken.shape[1], *taken.shape[2:])
