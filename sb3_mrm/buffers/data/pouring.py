@@ -13,7 +13,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from sb3_mrm.buffers.batches import map_observations
 from sb3_mrm.buffers.data.blocks import add_at_once, can_add_at_once
 from sb3_mrm.buffers.data.episode import Episode
-from sb3_mrm.buffers.engine import Engine, Label
+from sb3_mrm.buffers.engine import Engine, Label, StepArguments
 from sb3_mrm.buffers.records import TERMINATED
 from sb3_mrm.buffers.sb3.rows import steps_of
 from sb3_mrm.buffers.steps import StepReader
@@ -64,7 +64,7 @@ def pour_rows(source: ReplayBuffer, engine: Engine, label: Label) -> None:
     windows = engine.new_windows(source.n_envs, steps_at_once)
     try:
         for steps in steps_of(source, steps_at_once):
-            _add(engine, windows, _read(engine, *steps), label)
+            _add(engine, windows, _read(engine, steps), label)
         engine.close_windows(windows, label)
     finally:
         windows.release_ids()
@@ -120,10 +120,11 @@ def _turns(episodes: Sequence[Episode], steps: int) -> list[tuple[int, int]]:
     return sorted(turns, key=lambda turn: 0 if (times := episodes[turn[0]].times) is None else times[turn[1]])
 
 
-def _read(engine: Engine, *steps: Any, extras: Extras | None = None) -> StepReader:
+def _read(engine: Engine, steps: StepArguments) -> StepReader:
     """Read the arguments of ``add`` for many steps, as if each row were another env's."""
-    block = StepReader(len(steps[-1]), engine.pool.fields, engine.columns, engine.mask_size)
-    block.read(*steps, extras=extras)
+    _, _, actions, *_ = steps
+    block = StepReader(len(actions), engine.pool.fields, engine.columns, engine.mask_size)
+    block.read(*steps)
     return block
 
 
@@ -141,7 +142,7 @@ def _read_turn(engine: Engine, episode: Episode, extras: Extras, rows: slice) ->
         for info, mask in zip(infos, episode.masks[rows], strict=True):
             info[NEXT_MASK] = mask
     columns = {name: values[rows] for name, values in extras.items()}
-    block = _read(engine, obs, next_obs, episode.actions[rows], rewards, dones, infos, extras=columns)
+    block = _read(engine, (obs, next_obs, episode.actions[rows], rewards, dones, infos, None, columns))
     block.step.endings[-1] = episode.ending
     return block
 

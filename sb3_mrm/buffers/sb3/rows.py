@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
@@ -22,7 +23,7 @@ def steps_of(buffer: ReplayBuffer, at_once: int = 1) -> Iterator[StepArguments]:
         for start in range(first, end, at_once):
             rows = partial(_rows, steps := slice(start, min(start + at_once, end)))
             if shares_observations:
-                next_obs = _rows(np.arange(start + 1, steps.stop + 1) % size, buffer.observations)
+                next_obs: Any = _rows(np.arange(start + 1, steps.stop + 1) % size, buffer.observations)
             else:
                 next_obs = map_observations(rows, buffer.next_observations)
             infos = [{"TimeLimit.truncated": bool(timeout)} for timeout in rows(buffer.timeouts).tolist()]
